@@ -1,0 +1,1 @@
+"""The embedded engine: transformers' models under our own batching loop."""

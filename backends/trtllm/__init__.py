@@ -1,0 +1,1 @@
+"""TensorRT-LLM, through its LLM API."""

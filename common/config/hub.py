@@ -1,0 +1,95 @@
+"""Finds a model's files: in a local folder, in the hub cache, or by downloading them."""
+
+import io
+import json
+import logging
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from tqdm import tqdm
+
+from ..errors import LoadError
+
+log = logging.getLogger(__name__)
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "*.spm")
+# Repositories often hold their weights several times over. The first form found is enough.
+WEIGHT_FORMS = (("model*.safetensors", "*/model.safetensors"), ("*.safetensors",), ("*.bin",))
+OTHER_RUNTIMES = ("onnx/*", "openvino/*", "original/*", "metal/*", "coreml/*")
+PROGRESS_INTERVAL = 5.0
+
+
+def locate(
+    name: str, *, within: str = "", revision: str | None = None, weights: bool = True
+) -> Path:
+    """The folder of `name`: a path, a path below `within`, or a hub id."""
+    for path in (Path(within, name), Path(name).expanduser()):
+        if path.is_dir():
+            return path.absolute()
+        if path.is_file():
+            raise LoadError(
+                f"{path} is a file; Enginebay needs the folder of a transformers checkpoint "
+                "(GGUF files belong to LocalAI's llama-cpp backend)"
+            )
+    repo_id = re.sub(r"^(huggingface|hf)://", "", name)
+    if not HUB_ID.fullmatch(repo_id):
+        raise LoadError(f"model {name!r} is neither a folder nor a hub id such as org/name")
+    try:
+        return _snapshot(repo_id, revision, weights, offline=False)
+    except Exception as error:  # The hub's errors and its HTTP library's share no base class.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    try:
+        folder = _snapshot(repo_id, revision, weights, offline=True)
+    except (OSError, ValueError, LoadError):
+        raise LoadError(
+            f"model {name!r} is not a local folder and could not be fetched from the hub "
+            f"({cause}); check the name, the network and HF_TOKEN"
+        ) from None
+    log.warning("using the cached copy of %s, as the hub did not serve it (%s)", name, cause)
+    return folder
+
+
+def _snapshot(repo_id: str, revision: str | None, weights: bool, *, offline: bool) -> Path:
+    for form in WEIGHT_FORMS if weights else [()]:
+        folder = Path(
+            snapshot_download(
+                repo_id,
+                revision=revision,
+                allow_patterns=[*SMALL_FILES, *form],
+                ignore_patterns=list(OTHER_RUNTIMES),
+                local_files_only=offline,
+                tqdm_class=_LoggedProgress,
+            )
+        )
+        if not weights or _has_weights(folder, form):
+            return folder
+    raise LoadError("it has no complete weights in safetensors or PyTorch format")
+
+
+def _has_weights(folder: Path, patterns: Sequence[str]) -> bool:
+    index = next(folder.glob(f"{patterns[0]}.index.json"), None)
+    if index is None:
+        return any(folder.glob(patterns[0]))
+    shards = set(json.loads(index.read_bytes())["weight_map"].values())
+    return all((folder / shard).exists() for shard in shards)
+
+
+class _LoggedProgress(tqdm):
+    """Progress as log lines, since LocalAI keeps a backend's output in a file."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        self._logged_at = time.monotonic() - PROGRESS_INTERVAL
+        super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        is_due = time.monotonic() - self._logged_at >= PROGRESS_INTERVAL or self.n == self.total
+        if self.unit == "B" and self.n and self.total and is_due:
+            self._logged_at = time.monotonic()
+            log.info("downloading: %.1f of %.1f MB", self.n / 1e6, self.total / 1e6)
+        return True

@@ -1,0 +1,88 @@
+"""Turns a `ModelSpec` into a `ModelConfig`. It may download, so it runs off the event loop."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..errors import LoadError
+from ..limits import Limits
+from .checkpoint import check_type, read_checkpoint
+from .hub import locate
+from .options import parse_options, read_engine_args
+from .schema import Adapter, ModelConfig, ModelSpec, Options, Settings
+
+DEFAULTS_VARIABLE = "ENGINEBAY_ENGINE_ARGS"
+LOCALAI_DEFAULT_CONTEXT = 4096
+
+
+def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfig:
+    """With `weights` off, only the small files of a hub model are fetched."""
+    if not (spec.model or spec.model_file):
+        raise LoadError("no model was named; set parameters.model to a folder or a hub id")
+    check_type(spec.type)
+    defaults = read_engine_args(os.environ.get(DEFAULTS_VARIABLE, ""), DEFAULTS_VARIABLE)
+    parsed = parse_options(spec, defaults, Limits.from_environment())
+    options = _with_template_text(parsed.options, spec.models_dir)
+
+    folder = locate(
+        _source(spec), within=spec.models_dir, revision=options.revision, weights=weights
+    )
+    checkpoint = read_checkpoint(folder, spec.type, options.task)
+    if options.pooling not in (None, "none"):
+        checkpoint = replace(checkpoint, pooling=replace(checkpoint.pooling, mode=options.pooling))
+    if options.tokenizer:
+        folder = locate(options.tokenizer, within=spec.models_dir, weights=False)
+    return ModelConfig(
+        engine=engine,
+        identity=spec.model,
+        name=spec.name or spec.model or spec.model_file,
+        checkpoint=checkpoint,
+        tokenizer_path=str(folder),
+        settings=_with_context(parsed.settings, spec.context_size, checkpoint.window),
+        options=options,
+        limits=parsed.limits,
+        adapters=_locate_adapters(spec, weights),
+        engine_args=parsed.engine_args,
+        optional_args=parsed.optional_args,
+    )
+
+
+def _source(spec: ModelSpec) -> str:
+    # LocalAI fills in ModelFile whether or not it exists, and with no Model it is ModelPath.
+    if spec.model_file and (os.path.exists(spec.model_file) or not spec.model):
+        return spec.model_file
+    is_bare = "/" not in spec.model and not Path(spec.models_dir, spec.model).exists()
+    if spec.type == "SentenceTransformer" and is_bare:
+        return f"sentence-transformers/{spec.model}"
+    return spec.model
+
+
+def _with_context(settings: Settings, context_size: int, window: int | None) -> Settings:
+    """Apply `context_size`, unless it is LocalAI's default, which cannot be told from unset."""
+    if settings.max_model_len or context_size <= 0 or context_size == LOCALAI_DEFAULT_CONTEXT:
+        return settings
+    return replace(settings, max_model_len=min(context_size, window or context_size))
+
+
+def _with_template_text(options: Options, models_dir: str) -> Options:
+    template = options.chat_template
+    if template is None or "{{" in template or "{%" in template:
+        return options
+    try:
+        text = Path(models_dir, template).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise LoadError(
+            f"chat_template is neither a Jinja template nor a readable file: {error}"
+        ) from None
+    return replace(options, chat_template=text)
+
+
+def _locate_adapters(spec: ModelSpec, weights: bool) -> tuple[Adapter, ...]:
+    names = [adapter.name for adapter in spec.adapters]
+    if len(set(names)) < len(names):
+        raise LoadError(f"two LoRA adapters share a name, among {names}; rename one folder")
+    return tuple(
+        replace(adapter, path=str(locate(adapter.path, within=spec.models_dir, weights=weights)))
+        for adapter in spec.adapters
+    )

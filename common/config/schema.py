@@ -1,0 +1,123 @@
+"""A model's configuration: as given (`ModelSpec`), and as resolved (`ModelConfig`)."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from ..limits import Limits
+
+Task = Literal["generate", "embed", "rerank", "classify_tokens", "encode_images"]
+PoolingMode = Literal["mean", "cls", "last", "max", "other"]
+Count = Annotated[int, Meta(ge=1)]
+
+ALL_ADAPTERS = "*"
+"""The adapter name that stands for all of a model's LoRA adapters, summed."""
+
+
+class Adapter(Struct, frozen=True):
+    name: str
+    path: str
+    scale: float = 1.0
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    """What LoadModel, a YAML file or the command line said."""
+
+    model: str
+    """A folder or a hub id; also the model's identity."""
+    model_file: str = ""
+    """Where LocalAI would keep the model; used if it exists."""
+    models_dir: str = ""
+    """What relative paths are relative to."""
+    name: str = ""
+    """What HTTP and router clients call the model; `model` if empty."""
+    type: str = ""
+    context_size: int = 0
+    adapters: tuple[Adapter, ...] = ()
+    fields: dict[str, Any] = {}
+    """The typed fields that were set, by their names as settings."""
+    options: tuple[str, ...] = ()
+    engine_args: dict[str, Any] = {}
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """What engines have in common. An adapter translates these; None is the engine's default."""
+
+    max_model_len: Count | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
+    max_num_seqs: Count | None = None
+    enforce_eager: bool | None = None
+    enable_prefix_caching: bool | None = None
+    enable_chunked_prefill: bool | None = None
+    enable_prompt_embeds: bool | None = None
+    tensor_parallel_size: Count | None = None
+    pipeline_parallel_size: Count | None = None
+    data_parallel_size: Count | None = None
+    quantization: str | None = None
+    load_format: str | None = None
+    trust_remote_code: bool = False
+    disable_log_stats: bool | None = None
+    limit_mm_per_prompt: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    # LocalAI's hints to its transformers backend, which only the embedded engine reads.
+    main_gpu: str | None = None
+    f16: bool = False
+    threads: Count | None = None
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """What the core itself reads, the same on every engine."""
+
+    task: Task | None = None
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    """A Jinja template, or the path of a file that holds one."""
+    tool_format: str | None = None
+    reasoning_format: str | None = None
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    pooling: Literal["none", "mean", "cls", "last"] | None = None
+    max_new_tokens: Count | None = None
+    drop_seeds: bool = False
+    stall_timeout: Annotated[float, Meta(gt=0)] = 600.0
+
+
+class Pooling(Struct, frozen=True, kw_only=True):
+    """How the checkpoint turns hidden states into one vector."""
+
+    mode: PoolingMode = "mean"
+    normalize: bool = False
+    has_other_modules: bool = False
+    """Whether its sentence-transformers pipeline has more, such as a dense layer."""
+    max_length: int | None = None
+
+
+class Checkpoint(Struct, frozen=True, kw_only=True):
+    path: str
+    """A local folder."""
+    hf_config: dict[str, Any]
+    task: Task
+    window: int | None
+    """The longest sequence that the checkpoint declares."""
+    eos_token_ids: tuple[int, ...]
+    pooling: Pooling
+
+
+class ModelConfig(Struct, frozen=True, kw_only=True):
+    engine: str
+    identity: str
+    name: str
+    checkpoint: Checkpoint
+    tokenizer_path: str
+    settings: Settings = Settings()
+    options: Options = Options()
+    limits: Limits = Limits()
+    adapters: tuple[Adapter, ...] = ()
+    engine_args: dict[str, Any] = {}
+    """Everything else. An adapter reads it through `select_engine_args`."""
+    optional_args: frozenset[str] = frozenset()
+    """The keys of `engine_args` that came as `key:value`, which LocalAI also uses for itself."""
+    scratch_dir: str = ""
+    """A folder for the engine's files, removed when its process ends."""

@@ -1,0 +1,68 @@
+"""Errors that know whose fault they are, and their status on each protocol.
+
+EnginebayError              INTERNAL             500
+├─ InvalidRequest           INVALID_ARGUMENT     400   the caller's mistake
+│  └─ Unsupported           INVALID_ARGUMENT     400   fine elsewhere, but not on this engine
+├─ WrongModel               NOT_FOUND            404
+├─ Forbidden                PERMISSION_DENIED    403
+├─ Overloaded               RESOURCE_EXHAUSTED   429
+├─ NotLoaded                FAILED_PRECONDITION  503
+├─ LoadError                INVALID_ARGUMENT     500   LoadModel reports it as success=false
+├─ Interrupted              ABORTED              503   the model was unloaded under the request
+├─ EngineError              INTERNAL             500   one request failed; the engine lives
+└─ EngineDead               UNAVAILABLE          503   the process is about to exit
+"""
+
+from typing import ClassVar
+
+
+class EnginebayError(Exception):
+    grpc_status: ClassVar[str] = "INTERNAL"
+    http_status: ClassVar[int] = 500
+
+
+class InvalidRequest(EnginebayError):
+    grpc_status = "INVALID_ARGUMENT"
+    http_status = 400
+
+
+class Unsupported(InvalidRequest):
+    pass
+
+
+class WrongModel(EnginebayError):
+    grpc_status = "NOT_FOUND"
+    http_status = 404
+
+
+class Forbidden(EnginebayError):
+    grpc_status = "PERMISSION_DENIED"
+    http_status = 403
+
+
+class Overloaded(EnginebayError):
+    grpc_status = "RESOURCE_EXHAUSTED"
+    http_status = 429
+
+
+class NotLoaded(EnginebayError):
+    grpc_status = "FAILED_PRECONDITION"
+    http_status = 503
+
+
+class LoadError(EnginebayError):
+    grpc_status = "INVALID_ARGUMENT"
+
+
+class Interrupted(EnginebayError):
+    grpc_status = "ABORTED"
+    http_status = 503
+
+
+class EngineError(EnginebayError):
+    pass
+
+
+class EngineDead(EnginebayError):
+    grpc_status = "UNAVAILABLE"
+    http_status = 503

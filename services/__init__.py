@@ -1,0 +1,1 @@
+"""Wire protocols: messages in, core calls, messages out."""

@@ -1,0 +1,1 @@
+"""The `enginebay` command line."""
