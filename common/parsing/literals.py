@@ -1,0 +1,174 @@
+"""Rewrites Python literals and Gemma's notation as JSON, token by token. Nothing is evaluated."""
+
+import re
+import sys
+import unicodedata
+
+from .json_values import MAX_DEPTH, CutOff, Faults, encodable, escape
+from .scanner import Reader, Scanner, Sink, markers
+from .syntax import Gemma, Python
+
+_PYTHON_WORD = re.compile(r"""[^\s,:=()\[\]{}'"<]*""")
+_GEMMA_WORD = re.compile(r"[^\n,:\[\]{}<]*")
+_JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_PYTHON_FLOAT = re.compile(r"[-+]?(?=.*[.eE])[0-9_]*\.?[0-9_]*(?:[eE][-+]?[0-9]+)?")
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_BRACKETS = {"{": "}", "[": "]", "(": ")"}
+
+_ESCAPES = dict(zip("\\'\"abfnrtv", "\\'\"\a\b\f\n\r\t\v", strict=True)) | {"\n": ""}
+_HEX_WIDTHS = {"x": 2, "u": 4, "U": 8}
+_HEX = re.compile(r"[0-9a-fA-F]*")
+_OCTAL = re.compile(r"[0-7]*")
+_CHARACTER_NAME = re.compile(r"[{A-Za-z0-9 -]*")
+
+
+class LiteralReader:
+    def __init__(
+        self, scanner: Scanner, notation: Python | Gemma, write: Sink, faults: Faults
+    ) -> None:
+        self._scanner = scanner
+        self._notation = notation
+        self._write = write
+        self._faults = faults
+        self._closers: list[str] = []  # the bracket awaited, and its JSON spelling
+        self._after_value = False
+        self._comma = False  # held back, since a trailing one is fine here but not in JSON
+        self._keyword_depth = -1
+
+    def arguments(self) -> Reader[None]:
+        """Reads a call's arguments, from their opening bracket."""
+        self._write("{")
+        self._closers.append(_BRACKETS[self._scanner.advance()] + "}")
+        if isinstance(self._notation, Python):
+            self._keyword_depth = 1
+        yield from self.value()
+
+    def value(self) -> Reader[None]:
+        scanner = self._scanner
+        word_run = _PYTHON_WORD if isinstance(self._notation, Python) else _GEMMA_WORD
+        while self._closers or not self._after_value:
+            char = yield from scanner.skip_blanks()
+            if not char:
+                raise CutOff
+            if char in ",:=[]{}" or (char in "()" and word_run is _PYTHON_WORD):
+                self._punctuation(scanner.advance())
+            elif char in "'\"<" and (yield from self._string()):
+                pass
+            elif word := (yield from scanner.word(word_run)):
+                is_key = (yield from scanner.skip_blanks()) in (":", "=")
+                self._word(word.rstrip(), is_key)
+            else:
+                scanner.advance()
+                self._faults.note()
+
+    def _begin_value(self) -> None:
+        if self._after_value:
+            self._faults.note()
+        if self._comma:
+            self._write(", ")
+        self._comma, self._after_value = False, True
+
+    def _punctuation(self, char: str) -> None:
+        if char in _BRACKETS:
+            self._begin_value()
+            self._write("{" if char == "{" else "[")
+            self._closers.append(_BRACKETS[char] + ("}" if char == "{" else "]"))
+            self._after_value = False
+            valid = len(self._closers) <= MAX_DEPTH
+        elif char in ",:=":
+            keyword = len(self._closers) == self._keyword_depth
+            valid = self._after_value and char in (",", "=" if keyword else ":")
+            self._comma, self._after_value = char == ",", False
+            if not self._comma:
+                self._write(": ")
+        else:
+            awaited, spelling = self._closers.pop() if self._closers else "  "
+            self._write(spelling)
+            self._comma, self._after_value = False, True
+            valid = char == awaited
+        if not valid:
+            self._faults.note()
+
+    def _word(self, word: str, is_key: bool) -> None:
+        self._begin_value()
+        if is_key:
+            self._write(f'"{escape(word)}"')
+        elif scalar := _scalar(word):
+            self._write(scalar)
+        else:
+            self._faults.note()
+
+    def _string(self) -> Reader[bool]:
+        scanner = self._scanner
+        if isinstance(self._notation, Gemma):
+            quote = yield from scanner.accept(self._notation.quote)
+            stops = (quote,)
+        else:
+            quote = yield from scanner.accept('"""', "'''", '"', "'")
+            stops = (quote, "\\")
+        if not quote:
+            return False
+        self._begin_value()
+        self._write('"')
+        while (stop := (yield from scanner.until(markers(*stops), self._text))) == "\\":
+            scanner.advance()
+            self._write(encodable(escape((yield from self._escape_sequence()))))
+        if not stop:
+            raise CutOff
+        scanner.advance(len(quote))
+        self._write('"')
+        return True
+
+    def _text(self, text: str) -> None:
+        self._write(escape(text))
+
+    def _escape_sequence(self) -> Reader[str]:
+        """Reads what follows a backslash. As in Python, an unknown escape stays as written."""
+        scanner = self._scanner
+        char = yield from scanner.peek()
+        if char in _ESCAPES:
+            return _ESCAPES[scanner.advance()]
+        if char == "/" and self._notation == Python(json_spelling=True):
+            return scanner.advance()
+        if digits := (yield from scanner.word(_OCTAL, 3)):
+            return chr(int(digits, 8))
+        start = scanner.offset
+        if char in _HEX_WIDTHS:
+            scanner.advance()
+            digits = yield from scanner.word(_HEX, _HEX_WIDTHS[char])
+            if len(digits) == _HEX_WIDTHS[char] and int(digits, 16) <= sys.maxunicode:
+                return chr(int(digits, 16))
+        elif char == "N":
+            name = yield from scanner.word(_CHARACTER_NAME)
+            if name.startswith("N{") and (yield from scanner.accept("}")):
+                try:
+                    return unicodedata.lookup(name[2:])
+                except KeyError:
+                    pass
+        scanner.rewind(start)
+        return "\\"
+
+
+def _scalar(word: str) -> str | None:
+    if word in ("true", "false", "null") or _JSON_NUMBER.fullmatch(word):
+        return word
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
+    try:
+        return repr(float(word) if _PYTHON_FLOAT.fullmatch(word) else int(word, 0))
+    except ValueError:
+        return None
+
+
+def python_to_json(text: str) -> str | None:
+    """A whole Python literal in JSON's spelling, which is still to be checked; or None."""
+    scanner = Scanner()
+    scanner.push(text.strip())
+    scanner.ended = True
+    parts: list[str] = []
+    faults = Faults(scanner, markers())
+    try:
+        next(LiteralReader(scanner, Python(), parts.append, faults).value(), None)
+    except CutOff:
+        return None
+    return None if faults.found or scanner.position < len(scanner.buffer) else "".join(parts)

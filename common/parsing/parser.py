@@ -1,0 +1,121 @@
+"""The parser of a whole output: an optional thinking block, then the answer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .answer import AnswerReader, openers_of
+from .calls import Tools
+from .events import Content, Event, Reasoning
+from .formats import HARMONY
+from .harmony import HarmonyReader
+from .output import Output
+from .scanner import Machine, Reader, Scanner, markers
+from .syntax import Block, ReasoningFormat, ToolFormat, for_prompt
+
+_NO_REASONING = ReasoningFormat("none", ())
+
+
+def starts_in_reasoning(reasoning_format: ReasoningFormat | None, prompt: str) -> bool:
+    """Whether the prompt has opened a thinking block."""
+    return for_prompt(reasoning_format or _NO_REASONING, prompt).opened_by(prompt) is not None
+
+
+class OutputParser:
+    """Parses one generation. How the text is cut into chunks never changes the result.
+
+    `feed` takes decoded text with special tokens kept and the stop token removed. With no `tools`,
+    tool markers are ordinary text. No input makes it raise.
+    """
+
+    def __init__(
+        self,
+        tool_format: ToolFormat | None,
+        reasoning_format: ReasoningFormat | None,
+        *,
+        prompt: str,
+        tools: Sequence[Mapping[str, Any]],
+    ) -> None:
+        self._output = Output()
+        self._document: HarmonyReader | _BlockReader
+        if any(row and row.name == HARMONY for row in (tool_format, reasoning_format)):
+            has_tools, reasons = bool(tool_format and tools), reasoning_format is not None
+            self._document = HarmonyReader(self._output, prompt, has_tools, reasons)
+        else:
+            self._document = _BlockReader(
+                self._output, prompt, tool_format, reasoning_format, tools
+            )
+        self._machine = Machine(self._document.read)
+        self._find_initial = self._document.markers.find_initial
+        self._plain: type[Content] | type[Reasoning] | None = None
+
+    def feed(self, text: str) -> list[Event]:
+        # Most chunks are plain text in the middle of plain text, and need not wake any reader.
+        if self._plain is not None and text and self._find_initial(text) is None:
+            return [self._plain(text)]
+        self._machine.feed(text)
+        self._plain = self._document.plain_kind() if self._machine.scanner.idle else None
+        return self._output.take()
+
+    def finish(self) -> list[Event]:
+        """Releases what was held back. Call it once, after the last `feed`."""
+        self._machine.finish()
+        self._output.content.finish()
+        return self._output.take()
+
+
+class _BlockReader:
+    def __init__(
+        self,
+        output: Output,
+        prompt: str,
+        tool_format: ToolFormat | None,
+        reasoning_format: ReasoningFormat | None,
+        tools: Sequence[Mapping[str, Any]],
+    ) -> None:
+        self._output = output
+        self._tools = Tools(tools)
+        dialects = for_prompt(tool_format, prompt).dialects if tool_format and tools else ()
+        self._openers = openers_of(dialects)
+        self._format = row = for_prompt(reasoning_format or _NO_REASONING, prompt)
+        self._opened = row.opened_by(prompt)
+        self._thoughts: Machine | None = None
+        if row.closed_by(prompt):
+            output.content.frame()
+        self.markers = markers(
+            *self._openers.after_failure,
+            *[closer for block in row.blocks for closer in block.close],
+            *[closer for _, closer in row.wrappers],
+        )
+
+    def plain_kind(self) -> type[Content] | type[Reasoning] | None:
+        thoughts = self._thoughts
+        prose = self._output.reasoning if thoughts else self._output.content
+        return None if prose.holding or (thoughts and not thoughts.scanner.idle) else prose.kind
+
+    def read(self, scanner: Scanner) -> Reader[None]:
+        start = scanner.offset
+        blocks = {block.open: block for block in self._format.blocks}
+        yield from scanner.skip_blanks()
+        opener = yield from scanner.accept(*blocks)
+        if block := blocks.get(opener, self._opened):
+            yield from self._think(scanner, block)
+            self._output.content.frame()
+        else:
+            scanner.rewind(start)
+        reader = AnswerReader(scanner, self._output, self._openers, self._tools)
+        yield from reader.answer(self._format.wrappers)
+
+    def _think(self, scanner: Scanner, block: Block) -> Reader[None]:
+        # The thoughts get a scanner of their own, so that a call quoted in them, however
+        # unfinished, cannot read past the block's closer.
+        closer = ""
+
+        def read_thoughts(inner: Scanner) -> Reader[None]:
+            reader = AnswerReader(inner, self._output, self._openers, self._tools)
+            return reader.reasoning(is_unclosed=lambda: not closer)
+
+        self._thoughts = thoughts = Machine(read_thoughts)
+        closer = yield from scanner.prose(markers(*block.close), thoughts.feed)
+        scanner.advance(len(closer))
+        thoughts.finish()
+        self._thoughts = None
