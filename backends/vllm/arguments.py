@@ -1,0 +1,161 @@
+# pyright: reportMissingImports=false
+"""Turns a `ModelConfig` into vLLM's engine arguments."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from vllm.config import VllmConfig
+from vllm.config.lora import MaxLoRARanks
+from vllm.engine.arg_utils import AsyncEngineArgs
+
+from ...common.config.engine_args import did_you_mean, select_engine_args
+from ...common.config.options import convert, read_value
+from ...common.config.schema import ModelConfig
+from ...common.errors import LoadError
+from ..lora import StagedAdapter
+from ..versions import describe_mismatch
+from .pooling import pooler_config
+
+log = logging.getLogger(__name__)
+
+SAME_NAME = (
+    *("dtype", "gpu_memory_utilization", "max_num_seqs", "enforce_eager", "enable_prompt_embeds"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("quantization", "load_format", "trust_remote_code", "disable_log_stats"),
+    *("limit_mm_per_prompt", "mm_processor_kwargs"),
+)
+# vLLM turns these on wherever they are safe. Forced on, as LocalAI asks for every model, they
+# corrupt the output of an encoder, so only "off" is passed on.
+AUTOMATIC = ("enable_prefix_caching", "enable_chunked_prefill")
+LONGEST_THAT_FITS = -1
+
+
+def read_user_args(config: ModelConfig) -> dict[str, Any]:
+    """The model's own engine arguments, checked against the installed release."""
+    hints = _hints(AsyncEngineArgs)
+    return {
+        name: _checked(name, value, hints[name])
+        for name, value in select_engine_args(config, hints).items()
+        if value is not None
+    }
+
+
+def build_args(
+    config: ModelConfig, user_args: Mapping[str, Any], adapters: Mapping[str, StagedAdapter]
+) -> AsyncEngineArgs:
+    hints = _hints(AsyncEngineArgs)
+    values = _defaults(config, adapters) | dict(user_args)
+    _impose(values, _required(config, adapters))
+    if missing := values.keys() - hints.keys():
+        raise LoadError(describe_mismatch("vllm", f"it has no argument {min(missing)!r}"))
+    args = AsyncEngineArgs(**values)
+    # It builds only some of its nested configs from dictionaries; its command line does the rest.
+    for name in values:
+        if isinstance(value := getattr(args, name), dict) and (nested := _dataclass(hints[name])):
+            setattr(args, name, nested(**value))
+    return args
+
+
+def _defaults(config: ModelConfig, adapters: Mapping[str, StagedAdapter]) -> dict[str, Any]:
+    settings = config.settings
+    # Statistics cost time on every step, and the core keeps its own.
+    values: dict[str, Any] = {"disable_log_stats": True, "use_tqdm_on_load": False}
+    values |= {name: value for name in SAME_NAME if (value := getattr(settings, name)) is not None}
+    values |= {name: False for name in AUTOMATIC if getattr(settings, name) is False}
+    if length := _max_model_len(config):
+        values["max_model_len"] = length
+    if adapters:
+        rank = max(adapter.rank for adapter in adapters.values())
+        ranks = [allowed for allowed in get_args(MaxLoRARanks) if allowed >= rank]
+        if not ranks:
+            raise LoadError(
+                f"vLLM takes LoRA adapters up to rank {max(get_args(MaxLoRARanks))}, and this "
+                f"model's add up to {rank}; load fewer, or merge one into the model"
+            )
+        values |= {"max_lora_rank": min(ranks), "max_loras": len(adapters)}
+    return values
+
+
+def _max_model_len(config: ModelConfig) -> int | None:
+    checkpoint, length = config.checkpoint, config.settings.max_model_len
+    if checkpoint.task == "generate":
+        return length or LONGEST_THAT_FITS
+    # vLLM takes sentence-transformers' truncation length for the window, and refuses more.
+    window = checkpoint.pooling.max_length or checkpoint.window
+    if length and window and length > window:
+        log.warning("max_model_len is %d, but this model reads %d tokens at most", length, window)
+        return None
+    return length
+
+
+def _required(config: ModelConfig, adapters: Mapping[str, StagedAdapter]) -> dict[str, Any]:
+    """What the answers depend on, so that no engine argument may change it."""
+    values: dict[str, Any] = {"model": config.checkpoint.path, "tokenizer": config.tokenizer_path}
+    if config.checkpoint.task == "generate":
+        values |= {
+            "runner": "generate",
+            "skip_tokenizer_init": False,
+            "logprobs_mode": "raw_logprobs",
+            # Grammars are llguidance's, and they span the reasoning too.
+            "structured_outputs_config": {"backend": "guidance", "reasoning_parser": ""},
+        }
+    else:
+        values |= {"runner": "pooling", "pooler_config": pooler_config(config.checkpoint)}
+    if adapters:
+        values["enable_lora"] = True
+    return values
+
+
+def _impose(values: dict[str, Any], required: Mapping[str, Any], prefix: str = "") -> None:
+    for name, value in required.items():
+        if isinstance(value, dict):
+            values[name] = dict(values.get(name, {}))
+            _impose(values[name], value, f"{name}.")
+            continue
+        if values.get(name, value) not in (value, "auto"):
+            log.warning("ignoring %s%s=%r: Enginebay needs %r", prefix, name, values[name], value)
+        values[name] = value
+
+
+def _checked(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the type that vLLM declares, which its argument class does not enforce."""
+    members = _members(hint)
+    if all(member in (int, float, bool, NoneType) for member in members):
+        return convert(name, value, hint)
+    if name == "log_level":  # SGLang has the same argument, in lower case.
+        return str(value).upper()
+    # A few configs are declared as plain dictionaries, and built later under the same name.
+    nested = _dataclass(hint) or _dataclass(_hints(VllmConfig).get(name))
+    if nested is None:
+        is_choice = get_origin(hint) is Literal
+        return convert(name, value, hint) if is_choice else value
+    value = read_value(value) if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        raise LoadError(f"{name} must be a mapping of {nested.__name__}'s fields, not {value!r}")
+    _check_keys(name, value, nested)
+    return value
+
+
+def _check_keys(path: str, values: Mapping[str, Any], config_class: type) -> None:
+    hints = _hints(config_class)
+    for key, value in values.items():
+        if key not in hints:
+            hint = did_you_mean(key, hints) or "; remove it"
+            raise LoadError(f"{key!r} is not a field of vLLM's {path}{hint}")
+        if isinstance(value, dict) and (nested := _dataclass(hints[key])):
+            _check_keys(f"{path}.{key}", value, nested)
+
+
+def _hints(config_class: type) -> dict[str, Any]:
+    return {field.name: field.type for field in dataclasses.fields(config_class)}
+
+
+def _members(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def _dataclass(hint: Any) -> Any:
+    return next((member for member in _members(hint) if dataclasses.is_dataclass(member)), None)
