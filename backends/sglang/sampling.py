@@ -1,0 +1,89 @@
+"""The seam's sampling as SGLang's request fields, and its chunks as steps. Imports no SGLang."""
+
+from itertools import repeat
+from typing import Any
+
+import msgspec
+
+from ...common.engine import PromptInfo, Sampling, Step, TokenLogprob
+from ..lark import mark_as_lark
+
+MAX_LOGIT = 1e30
+"""SGLang's bound on a bias: beyond it, a low temperature overflows float32."""
+
+MAX_ADDITIVE_PENALTY = 2.0
+UNIFORM_TEMPERATURE = 1e6
+PENALTIES_KEY = "enginebay_sampling"
+
+
+def sampling_params(sampling: Sampling, grammar: str | None) -> dict[str, Any]:
+    """With "custom_params" in the result, the request needs the `Penalties` logit processor."""
+    params: dict[str, Any] = {
+        "max_new_tokens": sampling.max_tokens,
+        "temperature": min(sampling.temperature, UNIFORM_TEMPERATURE),
+        # SGLang refuses a top_p of 0, which keeps the likeliest token alone.
+        "top_k": (sampling.top_k or -1) if sampling.top_p else 1,
+        "top_p": sampling.top_p or 1.0,
+        "min_p": sampling.min_p,
+        "stop_token_ids": set(sampling.stop_token_ids),
+        # The llguidance back end takes Lark under this name.
+        "ebnf": grammar and mark_as_lark(grammar),
+    }
+    if sampling.seed is not None:
+        params["sampling_seed"] = (sampling.seed + 2**63) % 2**64 - 2**63
+    if sampling.logit_bias:
+        params["logit_bias"] = {
+            str(token_id): min(max(bias, -MAX_LOGIT), MAX_LOGIT)
+            for token_id, bias in sampling.logit_bias.items()
+        }
+    if _needs_own_penalties(sampling):
+        text = msgspec.json.encode(msgspec.structs.replace(sampling, logit_bias={})).decode()
+        params["custom_params"] = {PENALTIES_KEY: text}
+    else:
+        params["frequency_penalty"] = sampling.frequency_penalty
+        params["presence_penalty"] = sampling.presence_penalty
+    return params
+
+
+def logprob_fields(sampling: Sampling, num_prompt_tokens: int) -> dict[str, Any]:
+    if sampling.logprobs is None and sampling.prompt_logprobs is None:
+        return {}
+    # SGLang leaves the position that it starts from unscored.
+    start = min(sampling.prompt_logprobs_start, num_prompt_tokens) - 1
+    return {
+        "return_logprob": True,
+        "top_logprobs_num": max(sampling.logprobs or 0, sampling.prompt_logprobs or 0),
+        "logprob_start_len": -1 if sampling.prompt_logprobs is None else start,
+    }
+
+
+def read_step(chunk: dict[str, Any], sampling: Sampling, is_first: bool) -> Step:
+    meta = chunk["meta_info"]
+    logprobs = prompt = None
+    if sampling.logprobs is not None:
+        logprobs = _read_logprobs(meta, "output", sampling.logprobs)
+    if is_first:
+        scores = None
+        if sampling.prompt_logprobs is not None:
+            scores = _read_logprobs(meta, "input", sampling.prompt_logprobs)[1:]
+        prompt = PromptInfo(meta["prompt_tokens"], meta["cached_tokens"], scores)
+    finish = meta["finish_reason"]
+    return Step(chunk["output_ids"], logprobs, prompt, finish and finish["type"])
+
+
+def _read_logprobs(meta: dict[str, Any], side: str, num_top: int) -> list[TokenLogprob]:
+    tops = meta[f"{side}_top_logprobs"] if num_top else repeat(None)
+    return [
+        TokenLogprob(token_id, logprob, tuple((i, p) for p, i, _ in (top or ())[:num_top]))
+        for (logprob, token_id, _), top in zip(meta[f"{side}_token_logprobs"], tops, strict=False)
+    ]
+
+
+def _needs_own_penalties(sampling: Sampling) -> bool:
+    additive = max(abs(sampling.frequency_penalty), abs(sampling.presence_penalty))
+    return (
+        sampling.repetition_penalty != 1
+        or additive > MAX_ADDITIVE_PENALTY
+        or bool(sampling.min_tokens and sampling.stop_token_ids)
+        or bool(sampling.banned_sequences)
+    )

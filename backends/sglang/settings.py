@@ -1,0 +1,152 @@
+"""A model's configuration as SGLang's arguments and environment variables. Imports no SGLang."""
+
+import ipaddress
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...common.config.schema import ModelConfig, Settings
+from ...common.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+POOLING_TASKS = ("embed", "rerank", "classify_tokens")
+VIDEO_ONLY_KWARGS = ("fps", "num_frames", "nframes", "min_frames", "max_frames", "total_pixels")
+
+# An idle scheduler otherwise spins on a whole core.
+DEFAULTS = {"host": LOOPBACK, "sleep_on_idle": True, "log_level": "error"}
+
+# The adapter depends on these, or the core does their job.
+REQUIRED = {
+    "incremental_streaming_output": True,
+    "grammar_backend": "llguidance",
+    "enable_custom_logit_processor": True,
+    "skip_tokenizer_init": False,
+    "tokenizer_worker_num": 1,
+    "allow_auto_truncate": False,
+    "preferred_sampling_params": None,
+    "enable_strict_thinking": False,
+    "log_requests": False,
+}
+
+# Only SGLang's HTTP server, which is not started, reads these.
+HTTP_ONLY = frozenset(
+    """
+    api_key admin_api_key ssl_keyfile ssl_certfile ssl_ca_certs grpc_mode grpc_port warmups
+    served_model_name completion_template default_chat_template_kwargs tool_server sampling_defaults
+    constrained_json_whitespace_pattern constrained_json_disable_any_whitespace
+    """.split()  # noqa: SIM905
+)
+
+
+def translate(config: ModelConfig, engine_args: Mapping[str, Any]) -> dict[str, Any]:
+    """`ServerArgs` fields. `engine_args` are those that `select_engine_args` let through."""
+    args = DEFAULTS | _from_settings(config.settings) | dict(engine_args)
+    required = REQUIRED | _for_task(config, args)
+    for key, value in engine_args.items():
+        if key in HTTP_ONLY:
+            log.warning("ignoring %r: only SGLang's own HTTP server reads it", key)
+        elif key in required and value != required[key] and key != "json_model_override_args":
+            log.warning("ignoring %r: for this model Enginebay sets it to %r", key, required[key])
+    return args | required
+
+
+def environment(args: Mapping[str, Any]) -> dict[str, str]:
+    """The variables that these arguments call for. One that is already set wins."""
+    variables = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
+    encoders = [urlsplit(url) for url in args.get("encoder_urls") or ()]
+    if any(url.scheme == "grpc" for url in encoders):
+        variables["SGLANG_ENCODER_MM_RECEIVER_MODE"] = "grpc"
+        # The check is an HTTP GET. It would evict every gRPC encoder, and SGLang would then
+        # encode the images itself.
+        variables["SGLANG_ENCODER_BOOTSTRAP_HEALTH_CHECK_INTERVAL"] = "0"
+    if is_single_node(args):
+        variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        hosts = [args["host"], *(url.hostname for url in encoders)]
+        if all(map(_is_loopback, hosts)):
+            # The address on which SGLang waits for embeddings and for the other ranks.
+            variables["SGLANG_HOST_IP"] = LOOPBACK
+    return variables
+
+
+def is_single_node(args: Mapping[str, Any]) -> bool:
+    return args.get("nnodes", 1) == 1 and not args.get("dist_init_addr")
+
+
+def _from_settings(settings: Settings) -> dict[str, Any]:
+    args = {
+        "context_length": settings.max_model_len,
+        "dtype": settings.dtype,
+        "mem_fraction_static": settings.gpu_memory_utilization,
+        "max_running_requests": settings.max_num_seqs,
+        "disable_decode_cuda_graph": settings.enforce_eager,
+        "disable_prefill_cuda_graph": settings.enforce_eager,
+        "disable_radix_cache": True if settings.enable_prefix_caching is False else None,
+        "chunked_prefill_size": -1 if settings.enable_chunked_prefill is False else None,
+        "tp_size": settings.tensor_parallel_size,
+        "pp_size": settings.pipeline_parallel_size,
+        "dp_size": settings.data_parallel_size,
+        "quantization": settings.quantization,
+        "load_format": settings.load_format,
+        "trust_remote_code": settings.trust_remote_code,
+        "log_level": "info" if settings.disable_log_stats is False else None,
+    }
+    if limits := settings.limit_mm_per_prompt:
+        # vLLM also spells a limit {"count": 2, "width": 512}.
+        counts = {k: v.get("count") if isinstance(v, dict) else v for k, v in limits.items()}
+        args["limit_mm_data_per_request"] = {k: v for k, v in counts.items() if v is not None}
+    if kwargs := settings.mm_processor_kwargs:
+        image = {key: value for key, value in kwargs.items() if key not in VIDEO_ONLY_KWARGS}
+        args["mm_process_config"] = {"image": image, "video": kwargs}
+    return {key: value for key, value in args.items() if value is not None}
+
+
+def _for_task(config: ModelConfig, args: Mapping[str, Any]) -> dict[str, Any]:
+    checkpoint = config.checkpoint
+    overrides = _read_overrides(args.get("json_model_override_args"))
+    required = {
+        "model_path": checkpoint.path,
+        "tokenizer_path": config.tokenizer_path,
+        "is_embedding": checkpoint.task in POOLING_TASKS,
+    }
+    if checkpoint.task in POOLING_TASKS:
+        _check_pooling(config)
+        # Pooling needs every token's state from one pass.
+        required |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
+        required["context_length"] = args.get("context_length", checkpoint.window)
+    if checkpoint.task == "rerank":
+        # The seam carries logits, and SGLang would apply the checkpoint's sigmoid.
+        overrides["sbert_ce_default_activation_function"] = None
+    if checkpoint.task == "classify_tokens":
+        # It has the same weights; `pooling.py` applies its classifier to every token.
+        overrides["architectures"] = ["BertForSequenceClassification"]
+    return required | {"json_model_override_args": json.dumps(overrides)}
+
+
+def _check_pooling(config: ModelConfig) -> None:
+    checkpoint = config.checkpoint
+    pooling = checkpoint.pooling
+    if checkpoint.task == "embed" and (pooling.mode == "other" or pooling.has_other_modules):
+        problem = "this checkpoint's sentence-transformers modules"
+    elif checkpoint.task == "classify_tokens" and checkpoint.hf_config.get("model_type") != "bert":
+        problem = "token classification on any architecture but BERT"
+    else:
+        return
+    raise LoadError(f"SGLang cannot run {problem}; serve the model on the transformers engine")
+
+
+def _read_overrides(value: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads(value) if isinstance(value, str) else value or {})
+    except (TypeError, ValueError) as error:
+        raise LoadError(f"json_model_override_args must be a JSON object: {error}") from None
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
