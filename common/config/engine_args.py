@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 TUNING_KEYS = {
     "transformers": """
         device kv_cache_memory_bytes max_num_batched_tokens block_size num_speculative_tokens
-        attn_implementation
+        attn_implementation pack_weights
     """,
     "vllm": """
         max_num_batched_tokens kv_cache_memory_bytes kv_cache_dtype block_size swap_space

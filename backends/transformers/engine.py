@@ -1,0 +1,156 @@
+"""The embedded engine behind the seam: it turns requests into sequences for the step thread."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import torch
+import transformers
+
+from ...common.config.schema import ALL_ADAPTERS, ModelConfig, Pooling
+from ...common.context import clamp_max_tokens
+from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, PoolRequest, Step
+from ...common.errors import InvalidRequest, Unsupported
+from ...common.tensor import Tensor
+from ..tensors import from_torch, to_torch
+from .arguments import read_arguments
+from .assembly import Assembly, assemble
+from .grammar import GrammarCompiler
+from .loading import dtype_name
+from .media import MediaProcessor
+from .sequence import Sequence
+from .thread import StepThread
+
+TEXT_FEATURES = frozenset(
+    {
+        *(Feature.GENERATE, Feature.GRAMMAR, Feature.PROMPT_LOGPROBS, Feature.INPUT_EMBEDDINGS),
+        *(Feature.MIN_P, Feature.TYPICAL_P, Feature.REPETITION_WINDOW, Feature.LOGIT_BIAS),
+        *(Feature.MIN_TOKENS, Feature.BANNED_SEQUENCES, Feature.EMBED, Feature.EMBED_TOKENS),
+    }
+)
+
+
+async def start(config: ModelConfig) -> Engine:
+    arguments = read_arguments(config)
+    if config.checkpoint.task == "generate":
+        return EmbeddedEngine(config, assemble(config, arguments))
+    if config.checkpoint.task == "encode_images":
+        from . import vision_encoder
+
+        return await vision_encoder.start(config)
+    from . import pooler
+
+    return await pooler.start(config)
+
+
+class EmbeddedEngine(Engine):
+    def __init__(self, config: ModelConfig, assembly: Assembly) -> None:
+        self.stepper = assembly.stepper
+        model = self.stepper.runner.model
+        self._dtype = model.dtype
+        self._pooling = config.checkpoint.pooling
+        self._grammars = GrammarCompiler(config, assembly.vocab_size)
+        self._media = MediaProcessor(config, model)
+        self.info = EngineInfo(
+            version=transformers.__version__,
+            features=TEXT_FEATURES | self._media.features,
+            context_length=assembly.context_length,
+            vocab_size=assembly.vocab_size,
+            hidden_size=assembly.hidden_size,
+            device=str(model.device),
+            dtype=dtype_name(model.dtype),
+            memory=assembly.memory,
+        )
+        self._thread = StepThread(self.stepper)
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step, None]:
+        if request.grammar is not None or request.media or request.embeddings is not None:
+            sequence = await asyncio.to_thread(self._prepare, request)
+        else:
+            sequence = self._prepare(request)
+        async with aclosing(self._thread.stream(sequence)) as steps:
+            async for step in steps:
+                yield step
+
+    async def pool(self, request: PoolRequest) -> Tensor:
+        if request.output not in (Feature.EMBED, Feature.EMBED_TOKENS):
+            return await super().pool(request)
+        if not 0 < len(request.token_ids) <= self.info.context_length:
+            raise InvalidRequest(f"the input must have 1 to {self.info.context_length} tokens")
+        names = self.stepper.runner.adapters.names
+        adapter = ALL_ADAPTERS if ALL_ADAPTERS in names else next(iter(names), None)
+        parts: list[torch.Tensor] = []
+        sequence = Sequence(list(request.token_ids), adapter=adapter, hidden_states=parts)
+        async with aclosing(self._thread.stream(sequence)) as steps:
+            async for _ in steps:
+                pass
+        states = torch.cat(parts)
+        return from_torch(
+            _pool(states, self._pooling) if request.output == Feature.EMBED else states
+        )
+
+    async def wait_dead(self) -> str:
+        return await asyncio.shield(self._thread.death)
+
+    async def close(self) -> None:
+        await self._thread.stop()
+
+    def _prepare(self, request: GenerateRequest) -> Sequence:
+        if (
+            request.adapter is not None
+            and request.adapter not in self.stepper.runner.adapters.names
+        ):
+            raise InvalidRequest(f"the model has no adapter named {request.adapter!r}")
+        if request.embeddings is not None:
+            sequence = self._from_embeddings(request.embeddings)
+        elif request.media:
+            sequence = self._from_media(request)
+        else:
+            sequence = Sequence(list(request.token_ids))
+        if not sequence.token_ids:
+            raise InvalidRequest("the prompt is empty; give at least one token")
+        sequence.sampling, sequence.adapter = request.sampling, request.adapter
+        sequence.max_tokens = clamp_max_tokens(
+            request.sampling.max_tokens, sequence.num_prompt_tokens, self.info.context_length
+        )
+        if request.grammar is not None:
+            stop_token_ids = request.sampling.stop_token_ids
+            sequence.grammar = self._grammars.compile(request.grammar, stop_token_ids)
+        return sequence
+
+    def _from_embeddings(self, given: Tensor) -> Sequence:
+        if given.shape[1:] != (self.info.hidden_size,) or not given.shape[0]:
+            raise InvalidRequest(
+                f"input embeddings must have the shape [tokens, {self.info.hidden_size}], "
+                f"not {list(given.shape)}"
+            )
+        rows = to_torch(given).to(self._dtype)
+        if not rows.isfinite().all():
+            raise InvalidRequest(f"input embeddings must be finite in {self.info.dtype}")
+        blocks = rows.view(torch.uint8).split(self.stepper.scheduler.pool.block_size)
+        salts = {i: hashlib.sha256(block.numpy().data).digest() for i, block in enumerate(blocks)}
+        return Sequence([0] * len(rows), embeddings=rows, salts=salts)
+
+    def _from_media(self, request: GenerateRequest) -> Sequence:
+        token_ids, media = self._media.process(request)
+        scheduler, sampling = self.stepper.scheduler, request.sampling
+        max_rows = scheduler.limits.max_logit_rows
+        is_scored_at_once = (
+            sampling.prompt_logprobs is not None and not scheduler.limits.splits_media
+        )
+        if is_scored_at_once and len(token_ids) - sampling.prompt_logprobs_start > max_rows:
+            raise Unsupported(f"with media, this model scores at most {max_rows} prompt tokens")
+        items = [(item.modality, item.digest, item.data.shape, item.rate) for item in request.media]
+        salts = {media.start // scheduler.pool.block_size: repr(items).encode()}
+        return Sequence(token_ids, media=media, salts=salts)
+
+
+def _pool(states: torch.Tensor, pooling: Pooling) -> torch.Tensor:
+    if pooling.mode == "other" or pooling.has_other_modules:
+        raise Unsupported("this model's own pooling needs the option task:embed")
+    if pooling.mode in ("cls", "last"):
+        vector = states[0 if pooling.mode == "cls" else -1]
+    else:
+        vector = states.mean(dim=0) if pooling.mode == "mean" else states.amax(dim=0)
+    return torch.nn.functional.normalize(vector, dim=0) if pooling.normalize else vector
