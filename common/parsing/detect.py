@@ -22,6 +22,8 @@ _TOOL_RULES: _Rules = (
     ("deepseek_v31", "<｜tool▁sep｜>"),
     ("kimi_k2", "<|tool_calls_section_begin|>"),
     ("minimax_m2", "<minimax:tool_call>"),
+    ("dots", "<dots_function_call>"),
+    ("ernie55", "<ernie:tool_call>"),
     ("seed_oss", "seed:tool_call"),
     ("longcat", "<longcat_tool_call>", '"arguments"'),
     ("zaya", "<zyphra_tool_call>", "<function="),
@@ -58,6 +60,8 @@ _REASONING_RULES: _Rules = (
     ("think", "<think>"),
     ("think", "</think>"),
     ("granite", "Here is my thought process"),
+    ("apertus", "<|inner_prefix|>"),
+    ("kimi", "◁think▷"),
 )
 
 # A template cannot tell these apart, and LocalAI never injects the first: there the name decides.

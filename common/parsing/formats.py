@@ -162,6 +162,8 @@ TOOL_FORMATS = {
         ToolFormat("mimo", (_function_block("tool_call", pad="", trims_newline=False),)),
         ToolFormat("glm", (_glm("\n"), _glm("", "</arg_key><arg_value>", "glm47"))),
         ToolFormat("minimax_m2", (_invoke_section("minimax:tool_call"),)),
+        ToolFormat("dots", (_invoke_section("dots_function_call"),)),
+        ToolFormat("ernie55", (_invoke_section("ernie:tool_call"),)),
         ToolFormat("dsml", _DSML),
         ToolFormat("hy_v3", (_hunyuan("<tool_sep{suffix}>", gap="\n"),)),
         ToolFormat("hy_v4", (_hunyuan("", gap=""),)),
@@ -188,6 +190,7 @@ REASONING_FORMATS = {
         ReasoningFormat("seed", (Block("<seed:think>", ("</seed:think>",)),)),
         ReasoningFormat("hy_v3", (Block("<think{suffix}>", ("</think{suffix}>",)),)),
         ReasoningFormat("gemma4", (Block("<|channel>thought", ("<channel|>",)),)),
+        ReasoningFormat("apertus", (Block("<|inner_prefix|>", ("<|inner_suffix|>",)),)),
         ReasoningFormat("kimi", (Block("◁think▷", ("◁/think▷",)),)),
         ReasoningFormat(
             "cohere",

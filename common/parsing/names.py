@@ -33,6 +33,7 @@ _REASONING_ALIASES = {
         step3 step3p5 step5 xing4_0 zaya
     """,
     "seed": "seed_oss",
+    "apertus": "apertus2509",
     "hy_v3": "hy_v4 hunyuan",
     "cohere": "cohere_command3 cohere_command4",
     "harmony": "openai_gptoss gpt_oss",

@@ -108,19 +108,24 @@ def render_call(dialect, name, arguments, index=0):
     head = dialect.head.format(name=name, id=f"call{index:05}", header=f"functions.{name}:{index}")
     match dialect.arguments:
         case Envelope(name_key=None):
-            body = json.dumps({name: arguments})
-        case Envelope(name_key, arguments_key):
-            body = json.dumps({name_key: name, arguments_key: arguments}, ensure_ascii=False)
+            body = _json({name: arguments})
+        case Envelope(name_key, arguments_key, counter_key):
+            counter = {counter_key: str(index)} if counter_key else {}
+            body = _json({**counter, name_key: name, arguments_key: arguments})
         case Json():
-            body = json.dumps(arguments, ensure_ascii=False)
+            body = _json(arguments)
         case Python(json_spelling):
-            spell = json.dumps if json_spelling else repr
+            spell = _json if json_spelling else repr
             body = "(" + ", ".join(f"{k}={spell(v)}" for k, v in arguments.items()) + ")"
         case Gemma(quote):
             body = _gemma(arguments, quote)
         case Tagged() as tags:
             body = "".join(_tagged(tags, key, value) for key, value in arguments.items())
     return head + body + dialect.tail
+
+
+def _json(value):
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _tagged(tags, key, value):

@@ -1,0 +1,187 @@
+"""A tool's schema as a grammar for its arguments, in each of the notations that models use."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ..errors import InvalidRequest
+from ..parsing.schema import allowed_types
+from ..parsing.syntax import Arguments, Gemma, Python, Tagged, marker_of
+from . import strings
+from .grammar import EMPTY, Expr, Grammar, optional, repeat
+from .schemas import Schema, as_schema, branches, rules_of, standalone
+
+_OBJECT_KEYWORDS = frozenset({"properties", "required", "additionalProperties"})
+_ARRAY_KEYWORDS = frozenset({"items", "minItems", "maxItems"})
+_UNIONS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+_PARAMETER_BITS = 64  # of a parametric rule
+
+_COMMA, _COLON = Expr("/, ?/"), Expr("/: ?/")
+_FREE_KEY = Expr(r"/[A-Za-z_][A-Za-z0-9_]{0,63}/")
+_SINGLE_QUOTED = Expr(r"""/'(?:[^'\\\x00-\x1f]|\\['"\\nrt])*'/""")
+_PYTHON_BOOLEAN = Expr("/True|False/")
+
+_PYTHON_KEY = re.compile(r"""[^\s,:=()\[\]{}'"<]+""")
+_GEMMA_KEY = re.compile(r"""[^\s,:=\[\]{}'"<](?:[^\n,:\[\]{}<]*[^\s,:\[\]{}<])?""")
+_TAGGED_KEY = re.compile(r"""[^\s<>"](?:[^\n<>"]*[^\s<>"])?""")
+
+Member = Callable[[str, Any], Expr]  # from a key, which may be an expression, and its schema
+
+
+def arguments(grammar: Grammar, notation: Arguments, parameters: Any) -> list[str]:
+    """Parts for `Grammar.sequence`. A tool without parameters takes no arguments."""
+    root = as_schema({"properties": {}} if parameters is None else parameters)
+    writer = _Writer(grammar, root)
+    if isinstance(notation, Tagged):
+        return [writer.top(lambda key, value: writer.tagged(notation, key, value), EMPTY)]
+    if isinstance(notation, Python):
+        return ["(", writer.top(writer.keyword, _COMMA), ")"]
+    if isinstance(notation, Gemma):
+        return ["{", writer.top(writer.gemma_member(notation.quote), Expr('","')), "}"]
+    root = {**root, "type": "object"}
+    is_plain = rules_of(root) <= _OBJECT_KEYWORDS and not _UNIONS & root.keys()
+    if is_plain and "properties" in root and root.get("additionalProperties", False) is False:
+        return ["{", writer.members(root, writer.json_member, _COMMA), "}"]
+    return [writer.json(root)]
+
+
+class _Writer:
+    def __init__(self, grammar: Grammar, root: Schema) -> None:
+        self._grammar = grammar
+        self._root = root
+        self._gemma_values: dict[str, Expr] = {}
+
+    def json(self, schema: Any) -> Expr:
+        return self._grammar.json(standalone(schema, self._root))
+
+    def top(self, member: Member, comma: Expr) -> Expr:
+        objects = [b for b in branches(self._root, self._root) if b["type"] == "object"]
+        if not objects:
+            raise InvalidRequest("its parameters must be a schema of type object")
+        return self._grammar.choice(self.members(branch, member, comma) for branch in objects)
+
+    def members(self, schema: Schema, member: Member, comma: Expr) -> Expr:
+        """An object's members. Where some are declared, a model gets to invent no others."""
+        _only(schema, _OBJECT_KEYWORDS)
+        others = schema.get("additionalProperties", True)
+        required = list(dict.fromkeys(schema.get("required", [])))
+        declared = dict.fromkeys(required, others) | dict(schema.get("properties", {}))
+        items = [
+            self._grammar.rule(member(key, value))
+            for key, value in declared.items()
+            if value is not False or key in required
+        ]
+        if items:
+            return self._in_any_order(items, len(required), comma)
+        if "properties" in schema or others is False:
+            return EMPTY
+        return _separated(self._grammar.rule(member(_FREE_KEY, others)), comma)
+
+    def _in_any_order(self, items: list[Expr], num_required: int, comma: Expr) -> Expr:
+        """Each at most once. LocalAI sorts a schema's keys, so their order tells us nothing.
+
+        The rule's parameter has a bit for each member that has been written.
+        """
+        grammar = self._grammar
+        if len(items) > _PARAMETER_BITS:
+            rest = grammar.choice(items[num_required:]) if items[num_required:] else None
+            if rest and not num_required:
+                return _separated(rest, comma)
+            start = f" {comma} ".join(items[:num_required])
+            return grammar.rule(f"{start} {repeat(f'{comma} {rest}') if rest else ''}")
+        first, later = grammar.reserve(), grammar.reserve()
+        done = f"{EMPTY} %if is_ones([0:{num_required}])" if num_required else EMPTY
+        for name, before in ((first, EMPTY), (later, comma)):
+            steps = [
+                f"{before} {item} {later}::set_bit({bit}) %if bit_clear({bit})"
+                for bit, item in enumerate(items)
+            ]
+            grammar.define(f"{name}::_", "\n  | ".join([done, *steps]))
+        return grammar.rule(f"{first}::0")
+
+    def json_member(self, key: str, schema: Any) -> Expr:
+        name = json.dumps(key, ensure_ascii=False)
+        return self._grammar.sequence(name, _COLON, self.json(schema))
+
+    def keyword(self, key: str, schema: Any) -> Expr:
+        """The parser reads JSON as Python. Plain values may also be spelled the Python way."""
+        spellings = [self.json(schema)]
+        if (plain := standalone(schema, self._root)) == {"type": "string"}:
+            spellings.append(_SINGLE_QUOTED)
+        elif plain == {"type": "boolean"}:
+            spellings.append(_PYTHON_BOOLEAN)
+        return self._grammar.sequence(_key(key, _PYTHON_KEY), "=", self._grammar.choice(spellings))
+
+    def tagged(self, tags: Tagged, key: str, schema: Any) -> Expr:
+        grammar, closer = self._grammar, marker_of(tags.after)
+        padding, _, after = tags.after.partition(closer)
+
+        def before(is_string: bool) -> tuple[str, str, str]:
+            left, _, right = tags.before.partition("{key}")
+            return left, _key(key, _TAGGED_KEY), right.replace("{string}", json.dumps(is_string))
+
+        options = []
+        may_be_text = "string" in allowed_types(schema, self._root)
+        for branch in branches(schema, self._root) if may_be_text else [schema]:
+            if may_be_text and branch["type"] == "string":
+                _only(branch, strings.KEYWORDS)
+                value = strings.raw_string(grammar, branch, closer, padding)
+                options.append(grammar.sequence(*before(True), value, after))
+            elif isinstance(key, Expr) and "{string}" not in tags.before:
+                continue  # the parser reads an undeclared parameter as a string
+            else:
+                value = self.json(branch)
+                if standalone(branch, self._root) == {"type": "boolean"}:
+                    value = grammar.choice([value, _PYTHON_BOOLEAN])
+                options.append(grammar.sequence(*before(False), value, tags.after))
+        if not options:
+            raise InvalidRequest("a parameter has no value that this model's syntax can carry")
+        return grammar.choice(options)
+
+    def gemma_member(self, quote: str) -> Member:
+        return lambda key, schema: self._grammar.sequence(
+            _key(key, _GEMMA_KEY), ":", self._gemma_value(quote, schema)
+        )
+
+    def _gemma_value(self, quote: str, schema: Any) -> Expr:
+        identity = json.dumps(schema)
+        if (name := self._gemma_values.get(identity)) is None:
+            name = self._gemma_values[identity] = self._grammar.reserve()
+            options = [self._gemma_branch(quote, b) for b in branches(schema, self._root)]
+            self._grammar.define(name, self._grammar.choice(options))
+        return name
+
+    def _gemma_branch(self, quote: str, schema: Schema) -> Expr:
+        grammar, comma = self._grammar, Expr('","')
+        if schema["type"] == "string":
+            _only(schema, strings.KEYWORDS)
+            return grammar.sequence(quote, strings.raw_string(grammar, schema, quote))
+        if schema["type"] == "object":
+            return grammar.sequence("{", self.members(schema, self.gemma_member(quote), comma), "}")
+        if schema["type"] == "array":
+            _only(schema, _ARRAY_KEYWORDS)
+            item = self._gemma_value(quote, schema.get("items", True))
+            items = _separated(item, comma, schema.get("minItems", 0), schema.get("maxItems"))
+            return grammar.sequence("[", items, "]")
+        return self.json(schema)
+
+
+def _separated(item: Expr, comma: Expr, low: int = 0, high: int | None = None) -> Expr:
+    if high == 0:
+        return EMPTY
+    more = repeat(f"{comma} {item}", max(int(low) - 1, 0), None if high is None else int(high) - 1)
+    return Expr(f"{item} {more}") if low else optional(f"{item} {more}")
+
+
+def _only(schema: Schema, enforced: Collection[str]) -> None:
+    if others := sorted(rules_of(schema).difference(enforced)):
+        raise InvalidRequest(f"{', '.join(others)} cannot be enforced in this model's call syntax")
+
+
+def _key(key: str, readable: re.Pattern[str]) -> str:
+    if isinstance(key, Expr) or readable.fullmatch(key):
+        return key
+    raise InvalidRequest(
+        f"the parameter name {key!r} cannot be written in this model's call syntax"
+    )

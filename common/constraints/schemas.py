@@ -1,0 +1,187 @@
+"""JSON Schema, as far as grammars need to look inside one. llguidance does the rest."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..errors import InvalidRequest
+from ..parsing.schema import allowed_types, resolve
+
+Schema = dict[str, Any]
+
+MAX_NESTING = 64
+_MAX_BRANCHES = 256
+
+_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_SUBSCHEMAS = frozenset(
+    {"items", "prefixItems", "additionalItems", "contains", "unevaluatedItems"}
+    | {"additionalProperties", "propertyNames", "unevaluatedProperties"}
+    | {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+)
+_UNTYPED_RULES = frozenset({"enum", "const", "not", "if", "$dynamicRef", "$recursiveRef"})
+_RULES_BY_TYPE = {
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"}
+    | {"unevaluatedItems"},
+    "object": {"properties", "required", "additionalProperties", "patternProperties"}
+    | {"minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"}
+    | {"dependencies", "dependentRequired", "dependentSchemas"},
+}
+_ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$comment", "nullable"})
+_SCOPE = frozenset({"$defs", "definitions", "$id", "$schema", "$anchor"})
+
+
+def load(source: str, what: str) -> Any:
+    try:
+        value = json.loads(source)
+    except ValueError as error:
+        raise InvalidRequest(f"{what} is not valid JSON: {error}") from None
+    check_nesting(value, what)
+    return value
+
+
+def check_nesting(value: Any, what: str) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, Mapping | list)]
+        if not level:
+            return
+        level = [v for item in level for v in (item if isinstance(item, list) else item.values())]
+    raise InvalidRequest(f"{what} is nested more than {MAX_NESTING} levels deep")
+
+
+def as_schema(value: Any) -> Schema:
+    if value is False:
+        raise InvalidRequest("the schema `false` allows no value")
+    if value is not True and not isinstance(value, Mapping):
+        raise InvalidRequest(f"a JSON Schema must be an object, not {json.dumps(value)[:40]}")
+    return {} if value is True else dict(value)
+
+
+def _rewrite(schema: Any, edit: Callable[[Schema], Schema]) -> Any:
+    """Applies `edit` to a schema and every schema in it, but not to data such as an `enum`."""
+    if isinstance(schema, list):
+        return [_rewrite(item, edit) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    result = edit(dict(schema))
+    for keyword, value in result.items():
+        if keyword in _SUBSCHEMAS:
+            result[keyword] = _rewrite(value, edit)
+        elif keyword in _SCHEMA_MAPS and isinstance(value, Mapping):
+            result[keyword] = {key: _rewrite(item, edit) for key, item in value.items()}
+    return result
+
+
+def _target(root: Any, reference: Any) -> Any:
+    if (target := resolve(root, reference)) is None:
+        raise InvalidRequest(
+            f"$ref {str(reference)[:100]!r} does not point into the schema, and remote references "
+            "are never fetched; put the definition under $defs"
+        )
+    return target
+
+
+def whole(schema: Any) -> Schema:
+    """A user's schema, ready for llguidance."""
+
+    def check(node: Schema) -> Schema:
+        if "$ref" in node and not str(node["$ref"]).startswith("#"):
+            _target(schema, node["$ref"])
+        return node
+
+    return _rewrite(as_schema(schema), check)
+
+
+def standalone(part: Any, root: Any) -> Schema:
+    """A part of `root`, with the definitions that it needs and without its annotations."""
+    names: dict[str, str] = {}
+    pending: list[tuple[str, Any]] = []
+
+    def localize(node: Schema) -> Schema:
+        if "$ref" in node:
+            target, reference = _target(root, node["$ref"]), node["$ref"]
+            if reference not in names:
+                names[reference] = f"d{len(names)}"
+                pending.append((names[reference], target))
+            node["$ref"] = f"#/$defs/{names[reference]}"
+        return {k: v for k, v in node.items() if k not in _SCOPE and k not in _ANNOTATIONS}
+
+    result = _rewrite(as_schema(part), localize)
+    for name, target in pending:  # grows as definitions turn out to need others
+        result.setdefault("$defs", {})[name] = _rewrite(target, localize)
+    return result
+
+
+def rules_of(branch: Schema) -> set[str]:
+    """The keywords that restrict a branch of type string, array or object."""
+    rules = branch.keys() & (_UNTYPED_RULES | _RULES_BY_TYPE[branch["type"]])
+    return {rule for rule in rules if rule != "uniqueItems" or branch[rule]}
+
+
+def branches(schema: Any, root: Any) -> list[Schema]:
+    """A schema as alternatives that each have one type, and no reference or union at the top."""
+    found = []
+    for flat in _flatten(schema, root, iter(range(_MAX_BRANCHES))):
+        types = allowed_types(flat, root)
+        types -= {"integer"} if "number" in types else set()
+        found += [{**flat, "type": name} for name in sorted(types)]
+    return found
+
+
+def _flatten(schema: Any, root: Any, budget: Any) -> list[Schema]:
+    if schema is False:
+        return []
+    own = {k: v for k, v in as_schema(schema).items() if k not in _SCOPE | _ANNOTATIONS}
+    factors = [[part] for part in own.pop("allOf", [])]
+    if "$ref" in own:
+        factors.append([_target(root, own.pop("$ref"))])
+    if "oneOf" in own:
+        types = [name for option in own["oneOf"] for name in allowed_types(option, root)]
+        if len(types) != len(set(types)) and not _distinct_constants(own["oneOf"]):
+            raise InvalidRequest("oneOf cannot be enforced where its options overlap; use anyOf")
+    factors += [own.pop(keyword) for keyword in ("anyOf", "oneOf") if keyword in own]
+
+    results = [own]
+    for options in factors:
+        if next(budget, None) is None or len(results) > _MAX_BRANCHES:
+            raise InvalidRequest("the schema's $ref, allOf and anyOf loop, or are too many")
+        flat = [item for option in options for item in _flatten(option, root, budget)]
+        results = [both for a in results for b in flat if (both := _merge(a, b)) is not None]
+    return results
+
+
+def _distinct_constants(options: list[Any]) -> bool:
+    constants = {json.dumps(o["const"]) for o in options if isinstance(o, Mapping) and "const" in o}
+    return len(constants) == len(options)
+
+
+def _merge(a: Schema, b: Schema) -> Schema | None:
+    """What satisfies both, or None if nothing can."""
+    merged = a | b
+    for key in a.keys() & b.keys():
+        if a[key] == b[key]:
+            continue
+        if key == "type":
+            merged[key] = sorted(allowed_types({key: a[key]}, a) & allowed_types({key: b[key]}, b))
+            if not merged[key]:
+                return None
+        elif key == "required":
+            merged[key] = list(dict.fromkeys(a[key] + b[key]))
+        elif key == "properties":
+            shared = {
+                name: {"allOf": [a[key][name], b[key][name]]} for name in a[key] if name in b[key]
+            }
+            merged[key] = a[key] | b[key] | shared
+        elif key.startswith(("min", "max")):
+            merged[key] = (max if key.startswith("min") else min)(a[key], b[key])
+        else:
+            raise InvalidRequest(f"two different {key} on one value cannot be enforced together")
+    for side in (a, b):
+        if "additionalProperties" in side and "properties" in merged:
+            own, rest = side.get("properties", {}), side["additionalProperties"]
+            merged["properties"] = {
+                name: value if name in own else rest is not False and {"allOf": [value, rest]}
+                for name, value in merged["properties"].items()
+            }
+    return merged

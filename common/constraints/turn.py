@@ -1,0 +1,156 @@
+"""The grammar of a whole turn: the thinking block, then an answer or calls."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InvalidRequest
+from ..parsing import ReasoningFormat, ToolFormat
+from ..parsing.answer import openers_of
+from ..parsing.formats import HARMONY
+from ..parsing.syntax import Block, Dialect, for_prompt, marker_of
+from . import lexemes, schemas, structural_tag
+from .calls import Calls, bare_start
+from .grammar import Expr, Grammar, optional, quoted, regex, repeat
+from .request import Constraint, Mode
+
+_GAP = Expr(r"/\n{1,2}/?")  # what templates put after a marker
+_NEXT_MESSAGE = "<|start|>assistant"
+
+
+@dataclass(frozen=True, slots=True)
+class Opening:
+    """All that a grammar needs to know about the prompt, so that grammars can be cached."""
+
+    opened: Block | None = None
+    may_open: tuple[Block, ...] = ()
+    wrappers: tuple[tuple[str, str], ...] = ()
+    has_channels: bool = False
+
+    @classmethod
+    def of(
+        cls, reasoning: ReasoningFormat | None, tool: ToolFormat | None, prompt: str
+    ) -> "Opening":
+        if any(row and row.name == HARMONY for row in (reasoning, tool)):
+            return cls(has_channels=not prompt.rstrip().endswith("<|message|>"))
+        if reasoning is None:
+            return cls()
+        row = for_prompt(reasoning, prompt)
+        if (opened := row.opened_by(prompt)) or row.closed_by(prompt):
+            return cls(opened, wrappers=row.wrappers)
+        # "Here is my thought process:" begins like any answer. A model that was not asked for the
+        # phrase would be led into it by the mask, and would never write the closer.
+        is_asked = any(block.open in prompt for block in row.blocks)
+        blocks = tuple(block for block in row.blocks if is_asked or not block.open[0].isalpha())
+        return cls(may_open=blocks, wrappers=row.wrappers)
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    opening: Opening
+    constraint: Constraint | None
+    tool_format: ToolFormat | None  # None if tools play no part
+    tools: dict[str, Any]  # each name's parameters
+    mode: Mode
+    parallel: bool
+
+
+def write_turn(grammar: Grammar, turn: Turn) -> str:
+    if turn.opening.has_channels:
+        return grammar.render(_channels(grammar, turn))
+    if turn.opening == Opening() and turn.constraint and not turn.tool_format:
+        if turn.constraint.kind == "lark":
+            return "%llguidance {}\n" + turn.constraint.source
+        return grammar.render(_constrained(grammar, turn.constraint))
+
+    body = _body(grammar, turn)
+    wrapped = [
+        grammar.sequence(_opener(grammar, before), _GAP, body, optional(_closer(grammar, after)))
+        for before, after in turn.opening.wrappers
+    ]
+    body = grammar.choice([body, *wrapped])
+    if opened := turn.opening.opened:
+        return grammar.render(f"{_thoughts(grammar, opened)} {body}")
+    blocks = [f"{_opener(grammar, b.open)} {_thoughts(grammar, b)}" for b in turn.opening.may_open]
+    return grammar.render(f"{optional(grammar.choice(blocks))} {body}" if blocks else body)
+
+
+def _opener(grammar: Grammar, marker: str) -> Expr:
+    """Lazy where it is text, so that it wins over an answer that could begin the same way."""
+    if grammar.specials.occur_in(marker):
+        return Expr(f"{_GAP} {grammar.sequence(marker)}")
+    return grammar.rule(f"{_GAP} {quoted(marker)}", lazy=True)
+
+
+def _closer(grammar: Grammar, marker: str) -> Expr:
+    return grammar.choice([grammar.sequence(marker), grammar.sequence("\n", marker)])
+
+
+def _thoughts(grammar: Grammar, block: Block) -> Expr:
+    text = grammar.text(block.close)
+    return Expr(f"{grammar.choice(grammar.through(text, close) for close in block.close)} {_GAP}")
+
+
+def _constrained(grammar: Grammar, constraint: Constraint) -> Expr:
+    source = constraint.source
+    match constraint.kind:
+        case "json_schema":
+            return grammar.json(schemas.whole(schemas.load(source, "the JSON Schema")))
+        case "regex":
+            return grammar.terminal(regex(source))
+        case "gbnf":
+            return lexemes.translate(grammar, source)
+        case "structural_tag":
+            return structural_tag.translate(grammar, source)
+        case "lark":
+            return grammar.rule(f"%lark {{\n{source}\n}}")
+    raise InvalidRequest(f"unknown kind of constraint {constraint.kind!r}")
+
+
+def _body(grammar: Grammar, turn: Turn) -> Expr:
+    answers = [_constrained(grammar, turn.constraint)] if turn.constraint else []
+    if turn.tool_format is None:
+        return answers[0]
+    dialects = turn.tool_format.dialects
+    if answers:
+        # Only a marker can tell a call from an answer that is JSON too.
+        marked = next(dialect for dialect in dialects if not dialect.bare)
+        return grammar.choice([*answers, _calls(grammar, marked, turn).run()])
+    if turn.mode in ("required", "named"):
+        return _calls(grammar, dialects[0], turn).run()
+
+    markers = openers_of(dialects).usual
+    starts = [bare_start(dialect, list(turn.tools)) for dialect in dialects if dialect.bare]
+    text = grammar.text(markers, not_starting=starts)
+    if turn.mode == "none":
+        return text
+    dialect = dialects[0]
+    calls = _calls(grammar, dialect, turn)
+    if dialect.bare:
+        return grammar.choice([text, calls.run()])
+    marker = marker_of(dialect.open)
+    block = f"{grammar.through(text, marker)} {calls.block(already_written=marker)}"
+    return grammar.rule(f"{repeat(block, 0, None if turn.parallel else 1)} {text}")
+
+
+def _calls(grammar: Grammar, dialect: Dialect, turn: Turn) -> Calls:
+    return Calls(grammar, dialect, turn.tools, turn.parallel)
+
+
+def _channels(grammar: Grammar, turn: Turn) -> Expr:
+    """Harmony: analysis, then a final message or one call, which may have a preamble."""
+    text = grammar.text(["<|end|>", "<|start|>", "<|channel|>", "<|call|>", "<|return|>"])
+
+    def message(channel: str) -> Expr:
+        header = f"<|channel|>{channel}<|message|>"
+        return optional(grammar.sequence(header, grammar.through(text, "<|end|>"), _NEXT_MESSAGE))
+
+    endings = []
+    if turn.mode in ("auto", "none") or not turn.tool_format:
+        answer = _constrained(grammar, turn.constraint) if turn.constraint else text
+        endings.append(grammar.sequence("<|channel|>final<|message|>", answer))
+    if turn.tool_format and turn.mode != "none":
+        call = Calls(grammar, turn.tool_format.dialects[0], turn.tools, parallel=False).run()
+        preamble = message("commentary") if turn.mode == "auto" and not turn.constraint else ""
+        # An engine may not know that <|call|> ends a turn, and would mask it.
+        endings.append(grammar.sequence(preamble, call, optional(grammar.sequence("<|call|>"))))
+    return Expr(f"{message('analysis')} {grammar.choice(endings)}")
