@@ -53,8 +53,7 @@ FEATURES = {
 
 async def start(config: ModelConfig) -> Engine:
     config = replace(config, scratch_dir=config.scratch_dir or tempfile.mkdtemp())
-    checkpoint = config.checkpoint
-    main = SchedulerMain(checkpoint.task, checkpoint.pooling, Path(config.scratch_dir))
+    main = SchedulerMain(config.checkpoint, Path(config.scratch_dir))
     return SGLangEngine(config, launch(build_server_args(config), main), main)
 
 

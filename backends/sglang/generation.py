@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from sglang.srt.constrained.llguidance_backend import GuidanceGrammar
+from sglang.srt.constrained import llguidance_backend
 from sglang.srt.layers.sampler import Sampler
 from sglang.srt.managers.req import FINISH_MATCHED_TOKEN, Req
 from sglang.srt.model_executor.model_runner import ModelRunner
@@ -33,11 +33,13 @@ class Penalties(CustomLogitProcessor):
         return logits
 
 
-def correct_generation() -> None:
+def correct_generation(eos_token_ids: tuple[int, ...]) -> None:
+    # A grammar must end on an id that the core stops on. None is the tokenizer's own.
+    around(llguidance_backend, "_normalize_eos_token_ids")(lambda *_: list(eos_token_ids) or None)
     around(Req, "_check_token_based_finish")(_stop_on_given_ids_only)
     around(SamplingPipeline, "sample")(_report_raw_logprobs)
     around(Sampler, "_sample_from_probs")(_apply_top_p_within_top_k)
-    around(GuidanceGrammar, "accept_token")(_fail_with_the_matcher)
+    around(llguidance_backend.GuidanceGrammar, "accept_token")(_fail_with_the_matcher)
     around(ModelRunner, "_extend_forward_kwargs")(_inject_at_the_embedding_layer)
 
 

@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""Starts SGLang's Engine as a guest: it takes over no signal or logger, and never kills its host."""
+"""Starts SGLang's Engine as a guest, which takes over no signal and never kills its host."""
 
 import functools
 import logging

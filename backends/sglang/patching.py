@@ -9,7 +9,7 @@ T = TypeVar("T", bound=type)
 
 
 def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Route calls of `owner.name` to the decorated function, with the original as first argument."""
+    """Route calls of `owner.name` to the decorated function, which gets the original first."""
     original = _find(owner, name)
 
     def install(replacement: Callable[..., Any]) -> None:

@@ -4,6 +4,7 @@ SGLang's repetition penalty skips the prompt, and follows the additive penalties
 `min_new_tokens` masks with -inf, which leaves no token at all once a grammar is complete.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ import numpy as np
 import torch
 
 from ...common.engine import Sampling
-from .sampling import MAX_LOGIT
+
+MAX_LOGIT = 1e30
+"""Beyond it, a low temperature overflows float32."""
 
 
 class Row(NamedTuple):
@@ -63,7 +66,7 @@ def _bans(row: Row) -> Edits:
     for *start, last in sampling.banned_sequences:
         if not start or output[-len(start) :].tolist() == start:
             ids.append(last)
-    return np.array(ids, np.int64), -2 * MAX_LOGIT
+    return np.array(ids, np.int64), -math.inf
 
 
 def _gather(

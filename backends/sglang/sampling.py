@@ -8,11 +8,8 @@ import msgspec
 from ...common.engine import PromptInfo, Sampling, Step, TokenLogprob
 from ..lark import mark_as_lark
 
-MAX_LOGIT = 1e30
-"""SGLang's bound on a bias: beyond it, a low temperature overflows float32."""
-
-MAX_ADDITIVE_PENALTY = 2.0
-UNIFORM_TEMPERATURE = 1e6
+MAX_ADDITIVE_PENALTY = 2.0  # SGLang's own limit.
+MAX_TEMPERATURE = 1e20  # As good as uniform, and it leaves a banned token at no chance.
 PENALTIES_KEY = "enginebay_sampling"
 
 
@@ -20,25 +17,18 @@ def sampling_params(sampling: Sampling, grammar: str | None) -> dict[str, Any]:
     """With "custom_params" in the result, the request needs the `Penalties` logit processor."""
     params: dict[str, Any] = {
         "max_new_tokens": sampling.max_tokens,
-        "temperature": min(sampling.temperature, UNIFORM_TEMPERATURE),
-        # SGLang refuses a top_p of 0, which keeps the likeliest token alone.
-        "top_k": (sampling.top_k or -1) if sampling.top_p else 1,
-        "top_p": sampling.top_p or 1.0,
+        "temperature": min(sampling.temperature, MAX_TEMPERATURE),
+        "top_k": sampling.top_k or -1,
+        "top_p": sampling.top_p,
         "min_p": sampling.min_p,
+        "sampling_seed": sampling.seed,
+        "logit_bias": {str(id): bias for id, bias in sampling.logit_bias.items()} or None,
         "stop_token_ids": set(sampling.stop_token_ids),
         # The llguidance back end takes Lark under this name.
         "ebnf": grammar and mark_as_lark(grammar),
     }
-    if sampling.seed is not None:
-        params["sampling_seed"] = (sampling.seed + 2**63) % 2**64 - 2**63
-    if sampling.logit_bias:
-        params["logit_bias"] = {
-            str(token_id): min(max(bias, -MAX_LOGIT), MAX_LOGIT)
-            for token_id, bias in sampling.logit_bias.items()
-        }
     if _needs_own_penalties(sampling):
-        text = msgspec.json.encode(msgspec.structs.replace(sampling, logit_bias={})).decode()
-        params["custom_params"] = {PENALTIES_KEY: text}
+        params["custom_params"] = {PENALTIES_KEY: msgspec.json.encode(sampling).decode()}
     else:
         params["frequency_penalty"] = sampling.frequency_penalty
         params["presence_penalty"] = sampling.presence_penalty

@@ -14,7 +14,7 @@ from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.model_loader.utils import get_resolved_model_impl
 from sglang.srt.runtime_context import get_context, get_schedule
 
-from ...common.config.schema import Pooling, Task
+from ...common.config.schema import Checkpoint
 from ..versions import describe_mismatch
 from .generation import correct_generation
 from .patching import around
@@ -28,8 +28,7 @@ GIB = 2**30
 class SchedulerMain:
     """Pickled to every rank, and called there."""
 
-    task: Task
-    pooling: Pooling
+    checkpoint: Checkpoint
     scratch_dir: Path
 
     def __call__(self, server_args: Any, port_args: Any, *args: Any, **kwargs: Any) -> None:
@@ -57,12 +56,12 @@ class SchedulerMain:
         around(Scheduler, "init_output_streamer")(_bypass_the_detokenizer)
         around(Scheduler, "get_init_info")(_describe)
         around(tp_worker, "get_request_length_limits")(self._use_the_whole_context)
-        if self.task == "generate":
-            correct_generation()
+        if self.checkpoint.task == "generate":
+            correct_generation(self.checkpoint.eos_token_ids)
             around(Scheduler, "run_event_loop")(_prefill_generic_media_alone)
-        elif self.task == "embed":
-            pool_as(self.pooling)
-        elif self.task == "classify_tokens":
+        elif self.checkpoint.task == "embed":
+            pool_as(self.checkpoint.pooling)
+        elif self.checkpoint.task == "classify_tokens":
             classify_every_token()
 
     def _use_the_whole_context(
@@ -73,7 +72,7 @@ class SchedulerMain:
         total, prompt = limits(context, capacity, **kwargs)
         margin = total - prompt + 2 * get_schedule().page_size
         total = min(context, capacity - margin)
-        if self.task != "generate":
+        if self.checkpoint.task != "generate":
             return total, total
         return total, total - 1 - kwargs["num_reserved_tokens"] - kwargs["dllm_block_size"]
 
@@ -95,7 +94,7 @@ class SchedulerMain:
 
 
 def _bypass_the_detokenizer(init: Callable[..., None], scheduler: Scheduler, *args: Any) -> None:
-    """Send ids straight back, as `skip_tokenizer_init` does, but keep the tokenizer for grammars."""
+    """Send ids straight back, as `skip_tokenizer_init` does, but keep a tokenizer for grammars."""
     scheduler.skip_tokenizer_init = True
     init(scheduler, *args)
     scheduler.skip_tokenizer_init = False

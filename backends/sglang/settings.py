@@ -116,7 +116,11 @@ def _for_task(config: ModelConfig, args: Mapping[str, Any]) -> dict[str, Any]:
         _check_pooling(config)
         # Pooling needs every token's state from one pass.
         required |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
+        required["grammar_backend"] = "none"  # llguidance refuses a tokenizer with no end token.
         required["context_length"] = args.get("context_length", checkpoint.window)
+        if "position_embedding_type" not in checkpoint.hf_config:
+            # SGLang's BERT still reads this, and transformers no longer gives it a default.
+            overrides.setdefault("position_embedding_type", "absolute")
     if checkpoint.task == "rerank":
         # The seam carries logits, and SGLang would apply the checkpoint's sigmoid.
         overrides["sbert_ce_default_activation_function"] = None
