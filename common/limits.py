@@ -18,6 +18,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_tools: int = 1024
     max_json_depth: int = 64
     max_grammar_bytes: int = MIB
+    max_text_chars: int = 4_000_000
     max_media_items: int = 64
     max_image_pixels: int = 64_000_000
     max_media_bytes: int = 1024 * MIB

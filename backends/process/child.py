@@ -1,0 +1,103 @@
+"""The engine's process: `python -m enginebay.backends.process.child SOCKET_FD`."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+from contextlib import aclosing
+
+import uvloop
+
+from ...common.config.schema import ModelConfig
+from ...common.engine import Engine, GenerateRequest
+from ...common.errors import EnginebayError, EngineError
+from ...common.logs import configure_logging
+from .. import start_engine
+from .link import (
+    Abort,
+    Answered,
+    Died,
+    Failed,
+    Link,
+    Load,
+    Loaded,
+    Query,
+    Start,
+    Stepped,
+    ToEngine,
+)
+
+log = logging.getLogger("enginebay.engine")
+
+
+class Child:
+    _engine: Engine
+
+    def __init__(self) -> None:
+        self._config: asyncio.Future[ModelConfig] = asyncio.get_running_loop().create_future()
+        self._closed = asyncio.Event()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._link = Link(ToEngine, self._on_message, self._closed.set)
+
+    async def run(self, connection: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        await loop.create_unix_connection(lambda: self._link, sock=connection)
+        try:
+            self._engine = await start_engine(await self._config)
+            self._link.send(Loaded(self._engine.info))
+            cause = await self._engine.wait_dead()
+        except Exception as error:
+            cause = str(_translate(error))
+        self._link.send(Died(cause))
+        self._link.close()
+        await self._closed.wait()
+        os._exit(1)  # A broken engine's threads and exit handlers may never finish.
+
+    def _on_message(self, message: ToEngine) -> None:
+        match message:
+            case Start(id, request):
+                self._tasks[id] = asyncio.create_task(self._serve(id, request))
+                self._tasks[id].add_done_callback(lambda _: self._tasks.pop(id))
+            case Abort(id) if id in self._tasks:
+                self._tasks[id].cancel()
+            case Load(config):
+                self._config.set_result(config)
+            case _:
+                pass
+
+    async def _serve(self, id: int, request: GenerateRequest | Query) -> None:
+        try:
+            if isinstance(request, GenerateRequest):
+                await self._generate(id, request)
+            else:
+                self._link.send(Answered(id, await self._engine.pool(request)))
+        except Exception as error:
+            translated = _translate(error)
+            self._link.send(Failed(id, type(translated).__name__, str(translated)))
+
+    async def _generate(self, id: int, request: GenerateRequest) -> None:
+        step = None
+        async with aclosing(self._engine.generate(request)) as steps:
+            async for step in steps:
+                self._link.send(Stepped(id, step))
+        if step is None or step.finish_reason is None:
+            raise EngineError("the engine dropped the request before it finished")
+
+
+def _translate(error: Exception) -> EnginebayError:
+    if isinstance(error, EnginebayError):
+        return error
+    log.error("the engine raised an error", exc_info=error)
+    return EngineError(f"{type(error).__name__}: {error}")
+
+
+async def main() -> None:
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    await Child().run(connection)
+
+
+if __name__ == "__main__":
+    configure_logging()
+    uvloop.run(main())

@@ -1,0 +1,104 @@
+"""A process group that cannot outlive the process that made it."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+
+import psutil
+
+GRACE_SECONDS = 1.5
+
+# The group's leader waits on a pipe that only we can write to. The kernel closes it however we
+# end, SIGKILL included, and a shell needs no GIL to notice. SIGTERM comes first because Python's
+# resource tracker survives it and then frees the shared memory that the engine left behind.
+GUARD = """
+trap '' TERM HUP INT
+read -r _
+kill -TERM 0
+sleep 1
+rm -rf -- "$1"
+kill -KILL 0
+"""
+
+
+class ProcessGroup:
+    """One child and its descendants, with a scratch folder that lives as long as they do."""
+
+    def __init__(self, argv: Sequence[str], *, pass_fds: Sequence[int]) -> None:
+        self.scratch_dir = tempfile.mkdtemp(prefix="enginebay-")
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", GUARD, "enginebay-guard", self.scratch_dir],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        self._child = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.__stderr__,
+            pass_fds=pass_fds,
+            process_group=self._guard.pid,
+        )
+
+    def has_exited(self) -> bool:
+        return self._child.poll() is not None
+
+    async def describe_exit(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._child.wait, 0.5)
+        code = self._child.returncode
+        if code is None:
+            return "the engine's process closed its connection"
+        if code == -signal.SIGKILL:
+            return "the engine's process was killed (SIGKILL), often a sign that memory ran out"
+        if code < 0:
+            return f"the engine's process crashed ({signal.strsignal(-code)})"
+        return f"the engine's process exited with status {code}"
+
+    async def kill(self) -> None:
+        """Return once every member is gone, and so its memory is back with the system."""
+        members = self._members()
+        self._signal(signal.SIGTERM)
+        await _wait_until_gone(members)
+        self._signal(signal.SIGKILL)
+        for member in members:  # One of them may have left the group.
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        await _wait_until_gone(members)
+        self._child.poll()
+        self._guard.communicate()
+        shutil.rmtree(self.scratch_dir, ignore_errors=True)
+
+    def _members(self) -> list[psutil.Process]:
+        try:
+            child = psutil.Process(self._child.pid)
+            return [] if self.has_exited() else [child, *child.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return []
+
+    def _signal(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, number)
+
+
+async def _wait_until_gone(processes: Sequence[psutil.Process]) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(GRACE_SECONDS):
+            while any(map(_is_alive, processes)):
+                await asyncio.sleep(0.02)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # A zombie whose other threads are still exiting has not returned its memory yet.
+        is_zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not is_zombie
+    except psutil.NoSuchProcess:
+        return False

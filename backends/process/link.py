@@ -1,0 +1,116 @@
+"""The messages between the front process and the engine's, and the socket that carries them."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, cast
+
+from msgspec import Struct, msgpack
+
+from ...common import errors
+from ...common.config.schema import ModelConfig
+from ...common.engine import EngineInfo, GenerateRequest, PoolRequest, Step
+from ...common.tensor import Tensor
+
+HEADER_SIZE = 8
+
+Query = PoolRequest
+"""A request with one answer, where a `GenerateRequest` has a stream of steps."""
+Answer = Tensor
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Load(Message, frozen=True):
+    config: ModelConfig
+
+
+class Start(Message, frozen=True):
+    id: int
+    request: GenerateRequest | Query
+
+
+class Abort(Message, frozen=True):
+    id: int
+
+
+class Loaded(Message, frozen=True):
+    info: EngineInfo
+
+
+class Stepped(Message, frozen=True):
+    id: int
+    step: Step
+
+
+class Answered(Message, frozen=True):
+    id: int
+    answer: Answer
+
+
+class Failed(Message, frozen=True):
+    id: int
+    error_class: str
+    message: str
+
+    def to_error(self) -> errors.EnginebayError:
+        return vars(errors).get(self.error_class, errors.EngineError)(self.message)
+
+
+class Died(Message, frozen=True):
+    """The engine failed to load, or can serve no more."""
+
+    cause: str
+
+
+ToEngine = Load | Start | Abort
+ToFront = Loaded | Stepped | Answered | Failed | Died
+
+
+class Link(asyncio.Protocol):
+    """Length-prefixed MessagePack. What one turn of the loop sends leaves in one write."""
+
+    def __init__(
+        self, incoming: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._decode = msgpack.Decoder(incoming).decode
+        self._encode = msgpack.Encoder().encode
+        self._on_message = on_message
+        self._on_close = on_close
+        self._inbox = bytearray()
+        self._outbox: list[bytes] = []
+
+    def send(self, message: Message) -> None:
+        body = self._encode(message)
+        if not self._outbox:
+            self._loop.call_soon(self.flush)
+        self._outbox += len(body).to_bytes(HEADER_SIZE), body
+
+    def flush(self) -> None:
+        frames, self._outbox = self._outbox, []
+        if frames and not self._transport.is_closing():
+            self._transport.write(b"".join(frames))
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._on_close()
+
+    def data_received(self, data: bytes) -> None:
+        self._inbox += data
+        offset = 0
+        with memoryview(self._inbox) as view:
+            while (start := offset + HEADER_SIZE) <= len(view):
+                end = start + int.from_bytes(view[offset:start])
+                if end > len(view):
+                    break
+                self._on_message(self._decode(view[start:end]))
+                offset = end
+        del self._inbox[:offset]

@@ -1,0 +1,1 @@
+"""An engine that plays given text, for faults, parser edge cases and overhead benchmarks."""

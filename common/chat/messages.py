@@ -1,0 +1,95 @@
+"""A conversation, in the same form whichever protocol brought it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..engine import Modality
+from ..errors import InvalidRequest
+
+Tool = Mapping[str, Any]
+"""OpenAI's `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+
+
+@dataclass(frozen=True, slots=True)
+class MediaSlot:
+    """Where in a message the request's next media item stands."""
+
+    modality: Modality
+
+
+@dataclass(frozen=True, slots=True)
+class PastCall:
+    id: str
+    name: str
+    arguments: str | Mapping[str, Any]
+    """As the client sent them: text may be empty, or not JSON at all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str | tuple[str | MediaSlot, ...] = ""
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[PastCall, ...] = ()
+    tool_call_id: str = ""
+
+    @property
+    def parts(self) -> tuple[str | MediaSlot, ...]:
+        return (self.content,) if isinstance(self.content, str) else self.content
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def has_media(self) -> bool:
+        return any(isinstance(part, MediaSlot) for part in self.parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: Sequence[Message]
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the template, such as `enable_thinking`. They come from the client."""
+
+
+def read_tools(value: Any, source: str) -> tuple[Tool, ...]:
+    """Check a decoded list of tools. Templates expect each to have a parameter schema."""
+    tools = []
+    for index, (tool, function) in enumerate(_functions(value, source)):
+        parameters = function.get("parameters")
+        if parameters is None:
+            function = function | {"parameters": {"type": "object", "properties": {}}}
+        elif not isinstance(parameters, dict):
+            raise InvalidRequest(f"{source}[{index}].function.parameters must be a JSON Schema")
+        tools.append(tool | {"function": function})
+    return tuple(tools)
+
+
+def read_past_calls(value: Any, source: str) -> tuple[PastCall, ...]:
+    """Check an assistant message's decoded `tool_calls`."""
+    calls = []
+    for index, (call, function) in enumerate(_functions(value, source)):
+        arguments = function.get("arguments") or ""
+        if not isinstance(arguments, str | dict):
+            raise InvalidRequest(f"{source}[{index}].function.arguments must be a JSON string")
+        calls.append(PastCall(str(call.get("id") or ""), function["name"], arguments))
+    return tuple(calls)
+
+
+def _functions(value: Any, source: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    if not isinstance(value, list | None):
+        raise InvalidRequest(f"{source} must be a JSON array")
+    pairs = []
+    for index, entry in enumerate(value or ()):
+        match entry:
+            case {"function": {"name": str(name)}} if name:
+                pairs.append((entry, entry["function"]))
+            case _:
+                raise InvalidRequest(
+                    f'{source}[{index}] must look like {{"type": "function", '
+                    '"function": {"name": ...}}'
+                )
+    return pairs

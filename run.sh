@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# What LocalAI spawns: `run.sh [--engine NAME] ARGS` runs `enginebay ARGS` in that engine's
+# environment. It never installs, because LocalAI gives a backend only seconds to start.
+set -euo pipefail
+
+self=${BASH_SOURCE[0]}
+while [[ -L $self ]]; do  # macOS may lack `readlink -f`.
+  target=$(readlink "$self")
+  [[ $target == /* ]] && self=$target || self=$(dirname "$self")/$target
+done
+root=$(CDPATH='' cd -P "$(dirname "$self")" && pwd)
+
+engine=${ENGINEBAY_ENGINE:-transformers}
+args=()
+while (($#)); do
+  case $1 in
+    --engine) engine=${2:-}; shift $(($# > 1)) ;;
+    --engine=*) engine=${1#*=} ;;
+    *) args+=("$1") ;;
+  esac
+  shift
+done
+
+case $engine in
+  transformers | vllm | sglang | trtllm) name=$engine ;;
+  scripted) name=transformers ;;
+  *)
+    echo "enginebay: there is no engine named '$engine'; choose from transformers, vllm, sglang, trtllm" >&2
+    exit 1
+    ;;
+esac
+
+environment=$root/.venvs/$name
+if [[ ! -x $environment/bin/enginebay ]]; then
+  printf 'enginebay: the %s engine is not installed; run: %q %s\n' "$name" "$root/install.sh" "$name" >&2
+  exit 1
+fi
+if [[ -f $environment/enginebay.env ]]; then
+  set -a
+  # shellcheck source=/dev/null
+  source "$environment/enginebay.env"
+  set +a
+fi
+
+export ENGINEBAY_ENGINE=$engine
+# Engines run tools from their environment, such as ninja.
+export PATH=$environment/bin:$PATH
+exec "$environment/bin/enginebay" ${args[@]+"${args[@]}"}

@@ -1,0 +1,64 @@
+"""The entry point. Only the command that runs is imported, so each starts quickly."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+from importlib import metadata
+
+import typer
+
+from .arguments import ENGINE_VARIABLE, current_engine
+
+COMMANDS = ("serve", "chat", "parse")
+HELP = """One LocalAI backend for transformers, vLLM, SGLang and TensorRT-LLM.
+
+With no command, the arguments are those of `serve`. `--engine NAME` goes with any command.
+"""
+
+
+def main() -> None:
+    args = _take_engine(sys.argv[1:])
+    if args == ["--version"]:
+        typer.echo(f"enginebay {metadata.version('enginebay')}")
+        return
+    if not args or (args[0].startswith("-") and args[0] not in ("--help", "-h")):
+        args.insert(0, "serve")
+    if _is_for_vllm(args):
+        from ...backends.vllm.cli import exec_vllm
+
+        exec_vllm(args)
+    _build_app(args[:1] if args[0] in COMMANDS else COMMANDS)(args, prog_name="enginebay")
+
+
+def _take_engine(args: list[str]) -> list[str]:
+    """Move `--engine NAME` to the environment, where run.sh puts it too."""
+    rest = []
+    words = iter(args)
+    for word in words:
+        flag, _, value = word.partition("=")
+        if flag == "--engine":
+            os.environ[ENGINE_VARIABLE] = value or next(words, "")
+        else:
+            rest.append(word)
+    return rest
+
+
+def _is_for_vllm(args: list[str]) -> bool:
+    """`local-ai worker vllm` runs the vllm backend's run.sh with vLLM's own `serve MODEL`."""
+    has_model = len(args) > 1 and args[0] == "serve" and not args[1].startswith("-")
+    return has_model and current_engine() == "vllm"
+
+
+def _build_app(commands: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        # Plain output keeps a usage error's cause on the last line, which LocalAI quotes.
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(help=HELP)(lambda: None)
+    for name in commands:
+        app.command(name)(getattr(importlib.import_module(f".{name}", __package__), name))
+    return app

@@ -1,0 +1,1 @@
+"""LocalAI's `Backend` gRPC contract."""

@@ -1,0 +1,142 @@
+"""The `Backend` servicer."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any
+
+import grpc
+import psutil
+
+from ...common.errors import Forbidden, LoadError, WrongModel
+from ...common.request import Request
+from ..host import ModelHost
+from ..rpc import add_service
+from . import backend_pb2 as pb
+from .model_options import read_model_options
+from .predict_options import read_predict_options
+from .replies import ReplyWriter
+
+if TYPE_CHECKING:
+    from ...common.model import Model
+
+log = logging.getLogger(__name__)
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Backend"]
+
+
+def add_backend(server: grpc.aio.Server, host: ModelHost, *, is_model_fixed: bool) -> str:
+    return add_service(server, SERVICE, BackendServicer(host, is_model_fixed))
+
+
+class BackendServicer:
+    def __init__(self, host: ModelHost, is_model_fixed: bool) -> None:
+        self._host = host
+        self._is_model_fixed = is_model_fixed
+
+    async def Health(self, request: pb.HealthMessage, context: Any) -> pb.Reply:
+        return pb.Reply(message=b"OK")
+
+    async def LoadModel(self, options: pb.ModelOptions, context: Any) -> pb.Result:
+        self._check_may_change_model()
+        try:
+            await self._host.load(read_model_options(options))
+        except LoadError as error:
+            log.error("cannot load %s: %s", options.Model, error)
+            return pb.Result(success=False, message=str(error))
+        return pb.Result(success=True, message="Model loaded")
+
+    async def Free(self, request: pb.HealthMessage, context: Any) -> pb.Result:
+        self._check_may_change_model()
+        await self._host.free()
+        return pb.Result(success=True, message="Model freed")
+
+    async def Predict(self, options: pb.PredictOptions, context: Any) -> pb.Reply:
+        model, request = await self._read(options)
+        writer = ReplyWriter(options, request, model)
+        return writer.collect([reply async for reply in _generate(model, request, writer)])
+
+    async def PredictStream(
+        self, options: pb.PredictOptions, context: Any
+    ) -> AsyncGenerator[pb.Reply, None]:
+        model, request = await self._read(options)
+        writer = ReplyWriter(options, request, model)
+        async with contextlib.aclosing(_generate(model, request, writer)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def TokenizeString(
+        self, options: pb.PredictOptions, context: Any
+    ) -> pb.TokenizationResponse:
+        model, request = await self._read(options)
+        token_ids = await asyncio.to_thread(model.planner.prompts.tokenize, request)
+        return pb.TokenizationResponse(length=len(token_ids), tokens=token_ids)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Any
+    ) -> pb.DetokenizeResponse:
+        model = self._host.model
+        model.config.limits.check("max_text_chars", len(request.tokens), "tokens")
+        model.validator.check_token_ids(request.tokens, "tokens")
+        text = await asyncio.to_thread(model.tokenizer.decode, request.tokens)
+        return pb.DetokenizeResponse(content=text)
+
+    async def Status(self, request: pb.HealthMessage, context: Any) -> pb.StatusResponse:
+        host, states = self._host, pb.StatusResponse
+        memory = _measure_memory()
+        if host.is_ready:
+            memory.breakdown.update(host.model.info.memory)
+            state = states.BUSY if host.model.num_requests else states.READY
+        elif host.is_loading:
+            state = states.BUSY
+        else:
+            has_failed = host.last_load_failed or host.failure.done()
+            state = states.ERROR if has_failed else states.UNINITIALIZED
+        return pb.StatusResponse(state=state, memory=memory)
+
+    async def GetMetrics(self, request: pb.MetricsRequest, context: Any) -> pb.MetricsResponse:
+        totals = self._host.model.totals
+        return pb.MetricsResponse(
+            tokens_per_second=totals.tokens_per_second,
+            tokens_generated=totals.generated_tokens % 2**31,  # The fields are int32.
+            prompt_tokens_processed=totals.prompt_tokens % 2**31,
+        )
+
+    async def _read(self, options: pb.PredictOptions) -> tuple["Model", Request]:
+        model = self._model_for(options.ModelIdentity)
+        return model, await asyncio.to_thread(read_predict_options, options, model)
+
+    def _model_for(self, identity: str) -> "Model":
+        model = self._host.model
+        loaded = model.config.identity
+        if identity and loaded and identity != loaded:
+            # LocalAI recognises this case by both the status and these first words.
+            raise WrongModel(f"model identity mismatch: loaded {loaded!r}, asked for {identity!r}")
+        return model
+
+    def _check_may_change_model(self) -> None:
+        if self._is_model_fixed:
+            raise Forbidden(
+                "a router worker or encoder without a token keeps the model that it started "
+                "with; restart it, or set LOCALAI_GRPC_AUTH_TOKEN"
+            )
+
+
+async def _generate(
+    model: "Model", request: Request, writer: ReplyWriter
+) -> AsyncGenerator[pb.Reply, None]:
+    async with contextlib.aclosing(model.generate(request)) as outputs:
+        async for output in outputs:
+            if (reply := writer.step(output)) is not None:
+                yield reply
+    yield writer.close()
+
+
+def _measure_memory() -> pb.MemoryUsageData:
+    front = psutil.Process()
+    resident = {"front": front.memory_info().rss, "engine": 0}
+    for child in front.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            resident["engine"] += child.memory_info().rss
+    return pb.MemoryUsageData(total=sum(resident.values()), breakdown=resident)
