@@ -15,6 +15,7 @@ from ...common.config.engine_args import did_you_mean, select_engine_args
 from ...common.config.options import convert, read_value
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
+from ..imposed import impose
 from ..lora import StagedAdapter
 from ..versions import describe_mismatch
 from .pooling import pooler_config
@@ -48,7 +49,7 @@ def build_args(
 ) -> AsyncEngineArgs:
     hints = _hints(AsyncEngineArgs)
     values = _defaults(config, adapters) | dict(user_args)
-    _impose(values, _required(config, adapters))
+    impose(values, _required(config, adapters))
     if missing := values.keys() - hints.keys():
         raise LoadError(describe_mismatch("vllm", f"it has no argument {min(missing)!r}"))
     args = AsyncEngineArgs(**values)
@@ -92,7 +93,6 @@ def _max_model_len(config: ModelConfig) -> int | None:
 
 
 def _required(config: ModelConfig, adapters: Mapping[str, StagedAdapter]) -> dict[str, Any]:
-    """What the answers depend on, so that no engine argument may change it."""
     values: dict[str, Any] = {"model": config.checkpoint.path, "tokenizer": config.tokenizer_path}
     if config.checkpoint.task == "generate":
         values |= {
@@ -107,17 +107,6 @@ def _required(config: ModelConfig, adapters: Mapping[str, StagedAdapter]) -> dic
     if adapters:
         values["enable_lora"] = True
     return values
-
-
-def _impose(values: dict[str, Any], required: Mapping[str, Any], prefix: str = "") -> None:
-    for name, value in required.items():
-        if isinstance(value, dict):
-            values[name] = dict(values.get(name, {}))
-            _impose(values[name], value, f"{name}.")
-            continue
-        if values.get(name, value) not in (value, "auto"):
-            log.warning("ignoring %s%s=%r: Enginebay needs %r", prefix, name, values[name], value)
-        values[name] = value
 
 
 def _checked(name: str, value: Any, hint: Any) -> Any:

@@ -38,12 +38,12 @@ from ...common.errors import (
     Overloaded,
 )
 from ...common.tensor import Tensor
+from ..grammar import GrammarChecker, dead_end
 from ..logprobs import read_logprobs
 from ..lora import stage_adapters
 from ..tensors import from_torch
 from .arguments import build_args, read_user_args
 from .environment import prepare_environment
-from .grammar import GrammarChecker
 from .logs import FailureLog
 from .pooling import pooling_params, pooling_tasks, read_pooled
 from .prompts import input_features, render
@@ -123,35 +123,24 @@ class VllmEngine(Engine):
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step, None]:
         check_limits(request, self._llm.model_config.max_logprobs)
-        lora = None if request.adapter is None else self._loras[request.adapter]
-        num_top, grammar = request.sampling.logprobs, request.grammar
+        num_top = request.sampling.logprobs
         token_ids: list[int] = []
-        # vLLM's two processes each cache media, and a request that ends between them leaves the
-        # first believing that the second has its items. The next request for them then fails.
-        for resend in (False, True) if request.media else (False,):
-            with self._translated_errors():
-                prompt, num_tokens = await render(self._llm, request, resend=resend)
-                params = self._sampling_params(request, num_tokens)
-                async with aclosing(self._submit(prompt, params, lora)) as outputs:
-                    async for output in outputs:
-                        delta = output.outputs[0]
-                        if output.finished and delta.finish_reason not in ("stop", "length"):
-                            break
-                        new_ids, logprobs, info = list(delta.token_ids), None, None
-                        if num_top is not None:
-                            logprobs = read_logprobs(new_ids, delta.logprobs or [], num_top)
-                        if not token_ids:
-                            info = await self._prompt_info(request, output, lora)
-                        token_ids += new_ids
-                        step = Step(new_ids, logprobs, info, delta.finish_reason)
-                        if output.finished:
-                            yield await self._last_step(request, step, token_ids)
-                            return
-                        yield step
-            if token_ids:
-                break
-        if grammar is not None:
-            await asyncio.to_thread(self._grammars.check, grammar, token_ids, is_whole=False)
+        with self._translated_errors():
+            output, outputs = await self._begin(request)
+            async with aclosing(outputs):
+                prompt = None if _has_failed(output) else await self._prompt_info(request, output)
+                while not _has_failed(output):
+                    step = _read_step(output, prompt, num_top)
+                    token_ids += step.token_ids
+                    if output.finished:
+                        yield await self._grammars.finish(request, token_ids, step)
+                        return
+                    yield step
+                    output, prompt = await anext(outputs), None
+        # vLLM gives no reason. With a grammar, it did not compile or had no token left to allow.
+        if request.grammar is not None:
+            await self._grammars.validate(request.grammar)
+            raise dead_end(len(token_ids))
         raise EngineError("vLLM gave up on the request; its log has the cause")
 
     async def pool(self, request: PoolRequest) -> Tensor:
@@ -161,7 +150,8 @@ class VllmEngine(Engine):
         with self._translated_errors():
             params = pooling_params(request, task, self._pooling)
             prompt, request_id = tokens_input(request.token_ids), next(self._request_ids)
-            (output,) = [out async for out in self._llm.encode(prompt, params, request_id, lora)]
+            outputs = self._llm.encode(prompt, params, request_id, lora_request=lora)
+            (output,) = [out async for out in outputs]
         if output.error is not None:
             raise EngineError(f"vLLM gave up on the request: {output.error.message}")
         return from_torch(read_pooled(output.outputs.data, request.output, self._pooling))
@@ -176,42 +166,40 @@ class VllmEngine(Engine):
             self._stats.cancel()
         self._llm.shutdown()
 
-    def _sampling_params(self, request: GenerateRequest, num_prompt_tokens: int) -> SamplingParams:
-        sampling = request.sampling
-        max_tokens = clamp_max_tokens(
-            sampling.max_tokens, num_prompt_tokens, self.info.context_length
-        )
-        end_ids = () if request.grammar is None else (self._grammars.end_token_id,)
-        return sampling_params(request, max_tokens, end_ids)
+    async def _begin(
+        self, request: GenerateRequest, *, resend: bool = False
+    ) -> tuple[RequestOutput, AsyncGenerator[RequestOutput, None]]:
+        """The request's first output, and the rest."""
+        prompt, length = await render(self._llm, request, resend=resend)
+        max_tokens = clamp_max_tokens(request.sampling.max_tokens, length, self.info.context_length)
+        params = sampling_params(request, max_tokens, self._grammars.stop_token_ids(request))
+        outputs = self._submit(prompt, params, request.adapter)
+        first = await anext(outputs)
+        if _has_failed(first) and request.media and not resend:
+            # vLLM's two processes each cache media. A request that ends between them leaves the
+            # first believing that the second has its items, and the next one for them fails.
+            await outputs.aclose()
+            return await self._begin(request, resend=True)
+        return first, outputs
 
     def _submit(
-        self, prompt: Any, params: SamplingParams, lora: LoRARequest | None
+        self, prompt: Any, params: SamplingParams, adapter: str | None
     ) -> AsyncGenerator[RequestOutput, None]:
         """vLLM aborts the request when this generator is closed or cancelled."""
+        lora = None if adapter is None else self._loras[adapter]
         return self._llm.generate(prompt, params, next(self._request_ids), lora_request=lora)
 
-    async def _prompt_info(
-        self, request: GenerateRequest, output: RequestOutput, lora: LoRARequest | None
-    ) -> PromptInfo:
+    async def _prompt_info(self, request: GenerateRequest, first: RequestOutput) -> PromptInfo:
         async def run_once(token_ids: list[int], params: SamplingParams) -> RequestOutput:
-            (last,) = [out async for out in self._submit(tokens_input(token_ids), params, lora)]
+            outputs = self._submit(tokens_input(token_ids), params, request.adapter)
+            (last,) = [output async for output in outputs]
             return last
 
         logprobs = None
         if (num_top := request.sampling.prompt_logprobs) is not None:
             start = request.sampling.prompt_logprobs_start
-            logprobs = await read_prompt_logprobs(output, start, num_top, run_once)
-        return PromptInfo(len(output.prompt_token_ids), output.num_cached_tokens or 0, logprobs)
-
-    async def _last_step(self, request: GenerateRequest, step: Step, token_ids: list[int]) -> Step:
-        if request.grammar is None or token_ids[-1] != self._grammars.end_token_id:
-            return step
-        check = self._grammars.check
-        await asyncio.to_thread(check, request.grammar, token_ids[:-1], is_whole=True)
-        if token_ids[-1] in request.sampling.stop_token_ids:
-            return step
-        # To the core it is no stop token, and would be text that the grammar does not have.
-        return Step(step.token_ids[:-1], step.logprobs and step.logprobs[:-1], step.prompt, "stop")
+            logprobs = await read_prompt_logprobs(first, start, num_top, run_once)
+        return PromptInfo(len(first.prompt_token_ids), first.num_cached_tokens or 0, logprobs)
 
     @contextmanager
     def _translated_errors(self) -> Iterator[None]:
@@ -234,3 +222,14 @@ class VllmEngine(Engine):
         while True:
             await asyncio.sleep(STATS_INTERVAL)
             await self._llm.do_log_stats()
+
+
+def _has_failed(output: RequestOutput) -> bool:
+    return output.finished and output.outputs[0].finish_reason not in ("stop", "length")
+
+
+def _read_step(output: RequestOutput, prompt: PromptInfo | None, num_top: int | None) -> Step:
+    delta = output.outputs[0]
+    token_ids = list(delta.token_ids)
+    logprobs = None if num_top is None else read_logprobs(token_ids, delta.logprobs or [], num_top)
+    return Step(token_ids, logprobs, prompt, delta.finish_reason)

@@ -42,7 +42,7 @@ def check_limits(request: GenerateRequest, max_logprobs: int) -> None:
 
 
 def sampling_params(
-    request: GenerateRequest, max_tokens: int, more_stop_ids: tuple[int, ...]
+    request: GenerateRequest, max_tokens: int, stop_token_ids: list[int]
 ) -> SamplingParams:
     sampling, constraint = request.sampling, None
     if request.grammar is not None:
@@ -63,7 +63,7 @@ def sampling_params(
         _bad_words_token_ids=[list(ids) for ids in sampling.banned_sequences] or None,
         # To vLLM -1 means no seed, and its workers keep seeds as int64.
         seed=None if sampling.seed is None else sampling.seed % 2**63,
-        stop_token_ids=[*sampling.stop_token_ids, *more_stop_ids],
+        stop_token_ids=stop_token_ids,
         ignore_eos=True,
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,

@@ -7,4 +7,5 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../../.."
 env=.venvs/vllm-official
 [[ -d $env ]] || uv venv --quiet --python 3.11 "$env"
 uv pip install --quiet --python "$env" --editable ".[vllm]" pytest pytest-asyncio pytest-timeout
-exec "$env/bin/pytest" tests/engines/vllm/check_official.py "$@"
+export VLLM_NO_USAGE_STATS=1
+exec "$env/bin/pytest" tests/engines/vllm/check_api.py "$@"
