@@ -20,6 +20,9 @@ TASKS_BY_CLASS: dict[str, Task] = {
     "ForConditionalGeneration": "generate",
     "ImageTextToText": "generate",
 }
+TASKS_BY_TYPE: dict[str, Task] = {"AutoModel": "embed", "Mamba": "generate"}
+# With no head, or with one that we do not serve, a model still has hidden states to offer.
+EMBEDDING_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", "ForQuestionAnswering")
 UNSERVED_TYPES = {
     "OpenVINO": ("OVModel",),
     "music": ("Musicgen",),
@@ -27,7 +30,8 @@ UNSERVED_TYPES = {
         *("DiaFor", "OuteTTS", "Bark", "Vits", "SpeechT5", "Csm", "Parler", "Whisper"),
         *("TextToWaveform", "TextToSpeech", "SpeechSeq2Seq", "ForCTC"),
     ),
-    "late-interaction": ("colbert",),
+    "late-interaction": ("colbert", "ColBERT", "MultiVectorEncoder"),
+    "sparse embedding": ("SparseEncoder",),
 }
 POOLING_MODES: dict[str, PoolingMode] = {
     "mean": "mean",
@@ -39,6 +43,11 @@ POOLING_MODES: dict[str, PoolingMode] = {
     "max_tokens": "max",
 }
 WINDOW_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+# These count positions from after the padding id, so their first two are never used.
+POSITIONS_AFTER_PADDING = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet"),
+    *("longformer", "luke", "xmod", "data2vec-text"),
+)
 
 
 def check_type(model_type: str) -> None:
@@ -57,20 +66,25 @@ def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None
         raise LoadError(f"{folder} has no config.json; the model must be a transformers checkpoint")
     architecture = (config.get("architectures") or [""])[0]
     check_type(architecture)
-    pooling = _read_pooling(folder)
+    pipeline = read_json(folder / "config_sentence_transformers.json") or {}
+    check_type(pipeline.get("model_type") or "")
+    listed = read_json(folder / "modules.json") or []
+    modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
     text_config = config | (config.get("text_config") or config.get("llm_config") or {})
-    inferred = "embed" if pooling else _task_of_class(architecture)
-    fallback = "embed" if architecture.endswith(("Model", "ForMaskedLM")) else "generate"
+    if "Pooling" in modules:
+        inferred = "rerank" if pipeline.get("model_type") == "CrossEncoder" else "embed"
+    else:
+        inferred = _task_of_architecture(architecture, config.get("auto_map") or {})
     generation_config = read_json(folder / "generation_config.json") or {}
     return Checkpoint(
         path=str(folder),
         hf_config=config,
-        task=task or _task_of_class(model_type) or inferred or fallback,
+        task=task or TASKS_BY_TYPE.get(model_type) or _task_of_class(model_type) or inferred,
         window=_read_window(text_config),
         eos_token_ids=_as_ids(
             generation_config.get("eos_token_id", text_config.get("eos_token_id"))
         ),
-        pooling=pooling or Pooling(),
+        pooling=_read_pooling(folder, config, pipeline, modules),
     )
 
 
@@ -88,24 +102,50 @@ def _task_of_class(name: str) -> Task | None:
     return next((task for part, task in TASKS_BY_CLASS.items() if part in name), None)
 
 
+def _task_of_architecture(architecture: str, auto_map: dict[str, Any]) -> Task:
+    if task := _task_of_class(architecture):
+        return task
+    # Some chat models with code of their own are named like a bare encoder (ChatGLMModel).
+    is_bare = architecture.endswith(EMBEDDING_SUFFIXES) and "AutoModelForCausalLM" not in auto_map
+    return "embed" if is_bare else "generate"
+
+
 def _as_ids(value: int | list[int] | None) -> tuple[int, ...]:
     return (value,) if isinstance(value, int) else tuple(value or ())
 
 
 def _read_window(config: dict[str, Any]) -> int | None:
     window = next((config[key] for key in WINDOW_KEYS if config.get(key)), None)
-    if window and config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet"):
-        return window - 2  # Their positions start after the padding id.
+    if window and config.get("model_type") in POSITIONS_AFTER_PADDING:
+        return window - 2
     return window
 
 
-def _read_pooling(folder: Path) -> Pooling | None:
-    """The sentence-transformers pipeline, if the checkpoint has one that pools."""
-    modules = read_json(folder / "modules.json") or []
-    paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-    if "Pooling" not in paths:
-        return None
-    config = read_json(folder / paths["Pooling"] / "config.json") or {}
+def _read_pooling(
+    folder: Path, config: dict[str, Any], pipeline: dict[str, Any], modules: dict[str, str]
+) -> Pooling:
+    encoder = read_json(folder / "sentence_bert_config.json") or {}
+    prompt = (pipeline.get("prompts") or {}).get(pipeline.get("default_prompt_name")) or ""
+    has_pooling = "Pooling" in modules
+    pooling = (has_pooling and read_json(folder / modules["Pooling"] / "config.json")) or {}
+    skips_prompt = prompt and not pooling.get("include_prompt", True)
+    others = modules.keys() - {"Transformer", "Pooling", "Normalize"}
+    return Pooling(
+        mode="other" if skips_prompt else _pooling_mode(pooling),
+        normalize="Normalize" in modules,
+        has_other_modules=has_pooling and bool(others),
+        max_length=encoder.get("max_seq_length"),
+        prompt=prompt,
+        lower_case=bool(encoder.get("do_lower_case")),
+        truncate_dim=pipeline.get("truncate_dim"),
+        # Each generation of sentence-transformers wrote it somewhere else.
+        activation=pipeline.get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function"),
+    )
+
+
+def _pooling_mode(config: dict[str, Any]) -> PoolingMode:
     # Older releases wrote one flag for each mode; newer ones write a name or a list of names.
     names = config.get("pooling_mode") or [
         key.removeprefix("pooling_mode_")
@@ -113,9 +153,4 @@ def _read_pooling(folder: Path) -> Pooling | None:
         if key.startswith("pooling_mode_") and is_on
     ]
     names = [names] if isinstance(names, str) else names or ["mean"]
-    return Pooling(
-        mode=POOLING_MODES.get(names[0], "other") if len(names) == 1 else "other",
-        normalize="Normalize" in paths,
-        has_other_modules=bool(paths.keys() - {"Transformer", "Pooling", "Normalize"}),
-        max_length=(read_json(folder / "sentence_bert_config.json") or {}).get("max_seq_length"),
-    )
+    return POOLING_MODES.get(names[0], "other") if len(names) == 1 else "other"

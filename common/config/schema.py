@@ -85,13 +85,19 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
-    """How the checkpoint turns hidden states into one vector."""
+    """The checkpoint's sentence-transformers pipeline: what goes on around the model."""
 
     mode: PoolingMode = "mean"
     normalize: bool = False
     has_other_modules: bool = False
     """Whether its sentence-transformers pipeline has more, such as a dense layer."""
     max_length: int | None = None
+    prompt: str = ""
+    """Goes before each text, or before the query of each pair."""
+    lower_case: bool = False
+    truncate_dim: int | None = None
+    activation: str | None = None
+    """The class that a cross-encoder applies to its logit, as a dotted path."""
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):

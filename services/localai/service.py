@@ -66,6 +66,32 @@ class BackendServicer:
             async for reply in replies:
                 yield reply
 
+    async def Embedding(self, options: pb.PredictOptions, context: Any) -> pb.EmbeddingResult:
+        model = self._model_for(options.ModelIdentity)
+        from .tasks import answer_embedding
+
+        return await answer_embedding(model, options)
+
+    async def Rerank(self, request: pb.RerankRequest, context: Any) -> pb.RerankResult:
+        model = self._model_for(request.ModelIdentity)
+        from .tasks import answer_rerank
+
+        return await answer_rerank(model, request)
+
+    async def Score(self, request: pb.ScoreRequest, context: Any) -> pb.ScoreResponse:
+        model = self._model_for(request.ModelIdentity)
+        from .tasks import answer_score
+
+        return await answer_score(model, request)
+
+    async def TokenClassify(
+        self, request: pb.TokenClassifyRequest, context: Any
+    ) -> pb.TokenClassifyResponse:
+        model = self._model_for(request.ModelIdentity)
+        from .tasks import answer_token_classify
+
+        return await answer_token_classify(model, request)
+
     async def TokenizeString(
         self, options: pb.PredictOptions, context: Any
     ) -> pb.TokenizationResponse:

@@ -1,0 +1,1 @@
+"""What a model does besides generating: embedding, reranking, scoring and finding entities."""

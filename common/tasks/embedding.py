@@ -1,0 +1,57 @@
+"""One text, or its ids, to one vector or to one for each token."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from ..engine import Feature, PoolRequest, PromptInfo
+from ..errors import InvalidRequest
+from ..model import Model
+from ..tensor import Tensor
+from .calls import admit, pool
+from .inputs import Frame, cut, encode_to_cut, max_length
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    vectors: Tensor
+    """float32: [dim], or [tokens, dim]."""
+    num_tokens: int
+
+
+async def embed(model: Model, input: str | list[int], *, per_token: bool = False) -> Embedding:
+    """Text gains special tokens and is cut to fit. Ids are taken as they are, and must fit."""
+    output = Feature.EMBED_TOKENS if per_token else Feature.EMBED
+    model.validator.require(Feature.EMBED)  # Its refusal says what kind of model to load.
+    with admit(model, "embed", output) as record:
+        if isinstance(input, str):
+            request = await asyncio.to_thread(_from_text, model, input, output)
+        else:
+            request = _from_ids(model, input, output)
+        vectors = await pool(model, request)
+        record.prompt = PromptInfo(len(request.token_ids))
+    if not per_token and (dim := model.config.checkpoint.pooling.truncate_dim):
+        vectors = Tensor.from_numpy(vectors.to_numpy()[:dim])
+    return Embedding(vectors, len(request.token_ids))
+
+
+def _from_text(model: Model, text: str, output: Feature) -> PoolRequest:
+    frame, limit = Frame.probe(model.tokenizer.hf, 1), max_length(model)
+    room = frame.room(limit)
+    token_ids = encode_to_cut(model, model.config.checkpoint.pooling.prompt + text, room)
+    if len(token_ids) > room:
+        log.warning("cut a text of %d characters to the model's %d tokens", len(text), limit)
+    return frame.fill(output, cut(model, token_ids, room))
+
+
+def _from_ids(model: Model, token_ids: list[int], output: Feature) -> PoolRequest:
+    limit = max_length(model)
+    if not 0 < len(token_ids) <= limit:
+        raise InvalidRequest(
+            f"the input has {len(token_ids)} tokens; send from 1 to {limit}, "
+            "or send text, which is cut to fit"
+        )
+    model.validator.check_token_ids(token_ids, "the input")
+    return PoolRequest(output=output, token_ids=token_ids)
