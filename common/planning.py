@@ -12,7 +12,6 @@ from .context import clamp_max_tokens
 from .decoding import SequenceDecoder
 from .engine import EngineInfo, Feature, GenerateRequest, Sampling
 from .errors import InvalidRequest
-from .media.decode import decode_media
 from .parsing import starts_in_reasoning
 from .prompting import EncodedPrompt, PromptEncoder
 from .request import BASE_MODEL, Request
@@ -39,7 +38,7 @@ class Planner:
         self._eos_token_ids = tuple(id for id in codec.eos_token_ids if 0 <= id < info.vocab_size)
         self._grammars = GrammarCompiler(codec.tokenizer.hf, codec.formats, self._eos_token_ids)
         self.validator = Validator(config, info)
-        self.prompts = PromptEncoder(config, codec.tokenizer, codec.template, info.context_length)
+        self.prompts = PromptEncoder(config, codec, info)
 
     def plan(self, request: Request) -> list[Plan]:
         """Takes a request that passed `Validator.check_request`."""
@@ -55,7 +54,7 @@ class Planner:
             token_ids=prompt.token_ids,
             sampling=sampling,
             text=prompt.text if request.media else None,
-            media=decode_media(request.media, self._config.limits),
+            media=prompt.media,
             embeddings=embeddings,
             grammar=grammar,
             adapter=self._choose_adapter(request.adapter),
@@ -71,17 +70,15 @@ class Planner:
 
     def _encode(self, request: Request) -> EncodedPrompt:
         prompt = request.prompt
-        if isinstance(prompt, Chat):
-            return self.prompts.encode_chat(prompt, request)
-        if isinstance(prompt, str):
-            return self.prompts.encode_text(prompt, [item.modality for item in request.media])
+        if isinstance(prompt, Chat | str):
+            return self.prompts.encode(prompt, request)
         if request.media:
             raise InvalidRequest("media need a prompt in text; send that, not ids or embeddings")
         if isinstance(prompt, Tensor):
             self.validator.check_embeddings(prompt)
-            return EncodedPrompt([], "")
+            return EncodedPrompt([])
         self.validator.check_token_ids(prompt, "the prompt")
-        return EncodedPrompt(prompt, "")
+        return EncodedPrompt(prompt)
 
     def _compile_grammar(self, request: Request, prompt: str) -> str | None:
         if not (request.constraint or request.tools or request.tool_choice.mode != "auto"):

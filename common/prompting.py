@@ -1,90 +1,85 @@
-"""Turns any kind of prompt into what an engine takes."""
+"""Turns messages or raw text, with their media, into what an engine takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from .chat.escape import ControlTokenEscaper, make_cuts_invisible, split_at_cuts
 from .chat.messages import Chat
-from .chat.template import ChatTemplate
+from .codec import Codec
 from .config.schema import ModelConfig
-from .engine import Modality
+from .engine import EngineInfo, Feature, Media, Modality
 from .errors import InvalidRequest
+from .media.decode import decode_media
+from .media.frames import VIDEO_MARK, mark_videos, spread_videos
 from .media.placement import place_in_messages, place_in_text
 from .request import Request
-from .text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedPrompt:
     token_ids: list[int]
-    text: str
+    text: str = ""
     """With the special tokens that encoding added."""
+    media: tuple[Media, ...] = ()
 
 
 class PromptEncoder:
-    def __init__(
-        self,
-        config: ModelConfig,
-        tokenizer: Tokenizer,
-        template: ChatTemplate | None,
-        context_length: int,
-    ) -> None:
+    def __init__(self, config: ModelConfig, codec: Codec, info: EngineInfo) -> None:
         self._config = config
-        self._tokenizer = tokenizer
-        self._template = template
-        self._context_length = context_length
-        self._escaper = ControlTokenEscaper(tokenizer.control_tokens)
+        self._tokenizer = codec.tokenizer
+        self._template = codec.template
+        self._context_length = info.context_length
+        self._takes_video = Feature.VIDEO in info.features
+        self._escaper = ControlTokenEscaper(codec.tokenizer.control_tokens)
 
-    def encode_text(self, text: str, items: Sequence[Modality] = ()) -> EncodedPrompt:
-        if items:
-            text = place_in_text(text, items, self._placeholders(items))
+    def encode(self, prompt: Chat | str, request: Request) -> EncodedPrompt:
+        text = self._write(prompt, request)
         self._tokenizer.check_fits(text, self._context_length)
-        token_ids = self._tokenizer.encode(text)
+        media = decode_media(request.media, self._config.limits)
+        if not self._takes_video and any(item.modality == "video" for item in media):
+            text, media = spread_videos(text, media, self._placeholder("image"))
+        token_ids = self._tokenize(prompt, text)
         bos = self._tokenizer.hf.bos_token
         if token_ids[:1] == [self._tokenizer.hf.bos_token_id]:
             text = bos + text.removeprefix(bos)
-        return EncodedPrompt(token_ids, text)
+        return EncodedPrompt(token_ids, make_cuts_invisible(text), media)
 
-    def encode_chat(self, chat: Chat, request: Request) -> EncodedPrompt:
-        text = self._render(chat, request)
-        self._tokenizer.check_fits(text, self._context_length)
-        return EncodedPrompt(self._encode_rendered(text), make_cuts_invisible(text))
-
-    def tokenize(self, request: Request) -> list[int]:
-        """The prompt's ids, whether or not they fit the context."""
-        prompt = request.prompt
-        text = self._render(prompt, request) if isinstance(prompt, Chat) else str(prompt)
+    def tokenize(self, prompt: Chat | str, request: Request) -> list[int]:
+        """The ids of the prompt's text, whether or not they fit the context."""
+        text = self._write(prompt, replace(request, media=()))
         self._config.limits.check("max_text_chars", len(text), "characters")
-        is_chat = isinstance(prompt, Chat)
-        return self._encode_rendered(text) if is_chat else self._tokenizer.encode(text)
+        return self._tokenize(prompt, text)
 
-    def _render(self, chat: Chat, request: Request) -> str:
+    def _tokenize(self, prompt: Chat | str, text: str) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(text)
+        # The template wrote its own special tokens, so none are added.
+        pieces = (self._tokenizer.encode(p, add_special_tokens=False) for p in split_at_cuts(text))
+        return [token_id for piece in pieces for token_id in piece]
+
+    def _write(self, prompt: Chat | str, request: Request) -> str:
+        items: list[Modality] = [item.modality for item in request.media]
+        placeholders: Mapping[Modality, str] = {
+            kind: self._placeholder(kind) for kind in set(items)
+        }
+        if isinstance(prompt, str):
+            return place_in_text(prompt, items, placeholders) if items else prompt
         if self._template is None:
             raise InvalidRequest(
                 f"{self._config.name} has no chat template; supply one with the option "
                 "chat_template:FILE, or send a raw prompt (use_tokenizer_template: false)"
             )
-        if not chat.messages:
+        if not prompt.messages:
             raise InvalidRequest("there are no messages; send at least one")
-        items: list[Modality] = [item.modality for item in request.media]
-        placeholders = self._placeholders(items)
-        messages = self._escaper.escape(chat.messages, keep=" ".join(placeholders.values()))
+        messages = self._escaper.escape(prompt.messages, keep=" ".join(placeholders.values()))
         if items:
             messages = place_in_messages(messages, items, placeholders)
-        return self._template.render(replace(chat, messages=messages), request.active_tools)
-
-    def _encode_rendered(self, text: str) -> list[int]:
-        """The template wrote its own special tokens, so none are added."""
-        return [
-            token_id
-            for piece in split_at_cuts(text)
-            for token_id in self._tokenizer.encode(piece, add_special_tokens=False)
-        ]
-
-    def _placeholders(self, items: Sequence[Modality]) -> dict[Modality, str]:
-        return {modality: self._placeholder(modality) for modality in dict.fromkeys(items)}
+            messages = messages if self._takes_video else mark_videos(messages)
+        return self._template.render(replace(prompt, messages=messages), request.active_tools)
 
     def _placeholder(self, modality: Modality) -> str:
+        if modality == "video" and not self._takes_video:
+            return VIDEO_MARK
         if self._template and (placeholder := self._template.placeholder(modality)):
             return placeholder
         hf_config = self._config.checkpoint.hf_config

@@ -116,7 +116,9 @@ class Validator:
                     f"{item.label} is over the limit of {limit} {item.modality} items; "
                     "send fewer, or raise limit_mm_per_prompt"
                 )
-            self.require(MEDIA_FEATURES[item.modality], item.label)
+            is_shown_as_frames = item.modality == "video" and Feature.IMAGE in self._info.features
+            if not is_shown_as_frames:
+                self.require(MEDIA_FEATURES[item.modality], item.label)
 
 
 def _features_used(sampling: Sampling) -> Iterable[Feature]:

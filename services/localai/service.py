@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import grpc
 import psutil
 
+from ...common.chat.messages import Chat
 from ...common.errors import Forbidden, LoadError, WrongModel
 from ...common.request import Request
 from ..host import ModelHost
@@ -96,7 +97,8 @@ class BackendServicer:
         self, options: pb.PredictOptions, context: Any
     ) -> pb.TokenizationResponse:
         model, request = await self._read(options)
-        token_ids = await asyncio.to_thread(model.planner.prompts.tokenize, request)
+        prompt = request.prompt if isinstance(request.prompt, Chat) else options.Prompt
+        token_ids = await asyncio.to_thread(model.planner.prompts.tokenize, prompt, request)
         return pb.TokenizationResponse(length=len(token_ids), tokens=token_ids)
 
     async def Detokenize(
