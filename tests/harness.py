@@ -139,7 +139,7 @@ def run_server(*args, engine="scripted", token="", env=None):
         try:
             server.wait_until_healthy(process)
             if "--model" in args or "--config" in args:
-                server.wait_for_state("READY")
+                server.wait_until_loaded()
             yield server
         except Exception as error:
             error.add_note(f"The server's log ends:\n{server.log[-4000:]}")

@@ -73,13 +73,16 @@ def serve(
     os.environ |= {logs.LEVEL_VARIABLE: log_level.value, logs.FORMAT_VARIABLE: log_format.value}
     logs.configure_logging()
     hide_torch()
+    token = token_from_environment()
     if (tls_cert is None) != (tls_key is None):
         fail("--tls-cert and --tls-key go together; give both")
     if router and encoder:
         fail("an encoder does not generate; run --router and --encoder as two processes")
     try:
         spec = _read_spec(model, config, option or [], engine_args, name, encoder)
-        if spec is None and (router or encoder or option or engine_args or name):
+        # Only a token lets a router worker take its model from LoadModel.
+        needs_model = encoder or option or engine_args or name or (router and not token)
+        if spec is None and needs_model:
             fail("these flags need a model; add --model or --config")
         is_http_only = http and spec and not (addr or router or encoder)
         server_config = ServerConfig(
@@ -89,7 +92,7 @@ def serve(
             spec=spec,
             router=router,
             encoder=encoder,
-            token=token_from_environment(),
+            token=token,
             tls=Tls(tls_cert, tls_key) if tls_cert and tls_key else None,
             max_message_bytes=(max_message_mib or (256 if encoder else 50)) * MIB,
         )

@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ...common.grpc_auth import token_from_environment
+from ..health import MODEL
 from ..rpc import Stub
 from . import backend_pb2 as pb
 
@@ -54,6 +56,15 @@ class BackendClient:
         result = self.call("LoadModel", options)
         if not result.success:
             raise BackendError(result.message)
+
+    def wait_until_loaded(self) -> None:
+        """For a backend that was started with a model. It exits if the load fails."""
+        request = health_pb2.HealthCheckRequest(service=MODEL)
+        with contextlib.suppress(grpc.RpcError):
+            for update in health_pb2_grpc.HealthStub(self.channel).Watch(request):
+                if update.status == update.SERVING:
+                    return
+        raise BackendError("the backend stopped before its model was loaded")
 
     def wait_until_healthy(self, process: subprocess.Popen[bytes], timeout: float = 60) -> None:
         deadline = time.monotonic() + timeout
