@@ -1,0 +1,73 @@
+SHELL := bash
+.DEFAULT_GOAL := help
+
+BIN := .venvs/transformers/bin
+PYTEST := $(BIN)/pytest
+WITH_UV := source scripts/uv.sh && ensure_uv &&
+ENGINES := vllm sglang
+# An old generator, as its stubs import under every later protobuf that an engine may pin.
+PROTOC := uv tool run --quiet --from grpcio-tools==1.76.0 python -m grpc_tools.protoc
+INSTALL_INPUTS := install.sh pyproject.toml backends/transformers/requirements.txt
+INSTALLED := .venvs/transformers/.installed
+DEV := .venvs/transformers/.installed-dev
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test test-slow engine-envs test-engines check-vllm lint proto check-proto \
+	bench soak package
+
+help: ## List the targets
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
+
+demo: $(INSTALLED) ## Install, then stream a tool call round trip from a real model
+	$(BIN)/python examples/demo.py
+
+test: $(DEV) ## Install, then run the tests on the embedded engine
+	$(PYTEST) $(ARGS)
+
+test-slow: $(DEV) ## Run the opt-in tests, which load further models
+	$(PYTEST) -m slow $(ARGS)
+
+engine-envs: ## Build CPU test environments for vLLM and SGLang, unless they are installed
+	$(WITH_UV) for engine in $(ENGINES); do \
+		[[ -e .venvs/$$engine ]] || tests/engines/$$engine/build-env.sh .venvs/$$engine || exit; \
+	done
+
+test-engines: $(DEV) engine-envs ## Run the conformance suite on vLLM and SGLang (ENGINES=vllm for one)
+	for engine in $(ENGINES); do $(PYTEST) tests/conformance --engine $$engine $(ARGS) || exit; done
+ifeq ($(origin ENGINES),file)
+	$(PYTEST) -m 'engines and not slow' $(ARGS)
+endif
+
+check-vllm: $(DEV) ## Check the adapter against the classes of the pinned official vLLM
+	$(WITH_UV) tests/engines/vllm/check-official.sh
+
+lint: $(DEV) ## Run ruff on all code and pyright on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+proto: ## Regenerate the protobuf stubs
+	$(WITH_UV) $(PROTOC) -I . --python_out services/localai --pyi_out services/localai backend.proto
+
+check-proto: proto ## Fail if the committed stubs are stale
+	git diff --exit-code -- '*_pb2.py' '*_pb2.pyi'
+
+bench: $(DEV) ## Run the comparisons in docs/performance.md (ARGS names some)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(DEV) ## Run 100,000 mixed requests on the scripted engine, then 20 minutes on a real one
+	$(BIN)/python -m tests.soak --engine scripted --requests 100000
+	$(BIN)/python -m tests.soak --engine transformers --minutes 20
+
+package: ## Build a self-contained directory for `local-ai backends install` (ENGINE=vllm for another)
+	$(WITH_UV) scripts/package.sh $(ENGINE)
+
+$(INSTALLED): $(INSTALL_INPUTS)
+	./install.sh
+	@touch $@
+
+$(DEV): $(INSTALL_INPUTS)
+	./install.sh --dev
+	@touch $@ $(INSTALLED)
