@@ -1,0 +1,143 @@
+"""LocalAI's backends folder: adds our entries, and moves aside what would shadow them.
+
+What is moved goes to `.enginebay/aside/N/`, one N for each run. That is on the same file system,
+so a move is one rename, and LocalAI looks only one level down. The folders are the whole record:
+a run that was cut short can be repeated or undone.
+"""
+
+import json
+import logging
+import os
+import shlex
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...common.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+MARKER = "enginebay.json"
+RUN_FILE = "run.sh"
+
+
+class BackendsDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._store = path / ".enginebay"
+        self._aside = self._store / "aside"
+        for marker in path.glob(f"*/{MARKER}"):
+            _check_format(marker)
+
+    def ours(self) -> list[Path]:
+        return [entry for entry in self._folders() if (entry / MARKER).is_file()]
+
+    def find_shadows(self, names: Collection[str]) -> list[Path]:
+        """Others' entries that hold one of `names`, or that LocalAI would prefer to ours."""
+        ours = self.ours()
+        metadata = {entry: _read_metadata(entry) for entry in self._folders() if entry not in ours}
+        shadows = {entry for name in names if os.path.lexists(entry := self.path / name)}
+        shadows -= set(ours)
+        for entry, fields in metadata.items():
+            is_meta_for_name = fields.get("meta_backend_for") and fields.get("name") in names
+            if fields.get("alias") in names or is_meta_for_name:
+                shadows.add(entry)
+        # A meta entry would be left pointing at nothing.
+        moved = {entry.name for entry in shadows}
+        shadows |= {e for e, fields in metadata.items() if fields.get("meta_backend_for") in moved}
+        return sorted(shadows)
+
+    def move_aside(self, entries: Sequence[Path]) -> Path:
+        numbers = [int(folder.name) for folder in self._generations()]
+        generation = self._aside / str(max(numbers, default=0) + 1)
+        generation.mkdir(parents=True)
+        _write(self._store / MARKER, json.dumps({"format": FORMAT}), 0o644)
+        for entry in entries:
+            entry.rename(generation / entry.name)
+        return generation
+
+    def add(self, name: str, command: Sequence[str], tools: Path) -> None:
+        """Write a real folder, since LocalAI skips a link. `tools` goes on the PATH."""
+        entry = self.path / name
+        entry.mkdir(parents=True, exist_ok=True)
+        _write(entry / MARKER, json.dumps({"format": FORMAT}), 0o644)
+        script = (
+            "#!/bin/sh\n"
+            "# Written by `enginebay register`; `enginebay register --undo` removes it.\n"
+            f'export PATH={shlex.quote(str(tools))}:"$PATH"\n'
+            f'exec {shlex.join(command)} "$@"'
+        )
+        _write(entry / RUN_FILE, script, 0o755)
+
+    def remove(self, entry: Path) -> None:
+        (entry / RUN_FILE).unlink(missing_ok=True)
+        (entry / MARKER).unlink()
+        if any(entry.iterdir()):  # It was a backend's working folder, so it may hold anything.
+            kept = tempfile.mkdtemp(prefix=f"{entry.name}-leftover-", dir=self.path)
+            entry.replace(kept)
+            log.warning("%s held other files, which are now in %s", entry.name, kept)
+        else:
+            entry.rmdir()
+
+    def restore(self) -> tuple[list[Path], list[Path]]:
+        """Move entries back, newest first. Returns those moved, and those whose name is taken."""
+        restored, kept = [], []
+        for generation in self._generations():
+            for entry in sorted(generation.iterdir()):
+                if os.path.lexists(self.path / entry.name):
+                    kept.append(entry)
+                else:
+                    restored.append(entry.rename(self.path / entry.name))
+            _remove_if_empty(generation)
+        if _remove_if_empty(self._aside):
+            (self._store / MARKER).unlink(missing_ok=True)
+            _remove_if_empty(self._store)
+        return restored, kept
+
+    def _folders(self) -> list[Path]:
+        """What LocalAI scans."""
+        entries = sorted(self.path.iterdir()) if self.path.exists() else []
+        return [e for e in entries if e.is_dir() and not e.is_symlink() and e != self._store]
+
+    def _generations(self) -> list[Path]:
+        folders = [folder for folder in self._aside.glob("*") if folder.name.isdecimal()]
+        return sorted(folders, key=lambda folder: -int(folder.name))
+
+
+def _check_format(marker: Path) -> None:
+    version = _read_object(marker).get("format")
+    if version != FORMAT:
+        raise LoadError(
+            f"{marker} has format {version}, and this release of Enginebay knows format {FORMAT}; "
+            "undo it with the release that wrote it"
+        )
+
+
+def _read_metadata(entry: Path) -> dict[str, str]:
+    path = entry / "metadata.json"
+    fields = _read_object(path) if path.is_file() else {}
+    return {key: value for key, value in fields.items() if isinstance(value, str)}
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(errors="replace")))
+    except (ValueError, TypeError):
+        raise LoadError(f"{path} is not a JSON object; repair or remove it") from None
+
+
+def _write(path: Path, text: str, mode: int) -> None:
+    """All at once, since LocalAI may be running the old file."""
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_bytes(os.fsencode(text + "\n"))
+    draft.chmod(mode)
+    draft.replace(path)
+
+
+def _remove_if_empty(folder: Path) -> bool:
+    is_empty = folder.is_dir() and not any(folder.iterdir())
+    if is_empty:
+        folder.rmdir()
+    return is_empty

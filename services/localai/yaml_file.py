@@ -1,0 +1,210 @@
+"""Reads YAML as LocalAI's Go library does, and remembers the line of every value.
+
+Go reads a scalar by the type of the field that it fills: `name: 007` is text, `no` is a word
+unless a boolean is wanted. So this works on the node tree, not on PyYAML's guesses.
+"""
+
+import codecs
+import logging
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from ...common.config.options import BOOLEANS
+from ...common.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+# libyaml, of which Go's parser is a port, takes tabs between tokens; PyYAML's own does not.
+LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+ENCODINGS = (
+    ("utf-32", (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
+    ("utf-16", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
+)
+NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+MAX_DEPTH = 64
+TRUTH = BOOLEANS | {"y": True, "n": False}
+TRUTH_IN_GO = re.compile(r"true|True|TRUE|false|False|FALSE")
+OLD_TRUTH_IN_GO = re.compile(r"[yYnN]|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
+INTEGER = re.compile(r"[-+]?([0-9]+|0x[0-9a-f]+|0o[0-7]+|0b[01]+)", re.IGNORECASE)
+OLD_OCTAL = re.compile(r"[-+]?0[0-7]+")
+DECIMAL = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)(e[-+]?[0-9]+)?", re.IGNORECASE)
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+# What a word processor or a web page leaves in pasted text. YAML takes it for part of a word.
+PASTED = re.compile(r"^[^\S \t\n]|^[\u200b\ufeff“”‘’]|[^\S \t\n]\Z|[\u200b\ufeff]\Z")
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """One node, which raises a `LoadError` with its line if it is not what the caller asks for."""
+
+    path: Path
+    key: str
+    line: int
+    node: yaml.Node
+    depth: int = 0
+
+    def fail(self, message: str) -> NoReturn:
+        raise LoadError(f"{self.path}, line {self.line}: {message}")
+
+    def warn(self, message: str) -> None:
+        log.warning("%s, line %d: %s", self.path, self.line, message)
+
+    def warn_of_go(self, fix: str) -> None:
+        self.warn(f"LocalAI itself refuses a file with {self.key} in this form; {fix}")
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.node, yaml.SequenceNode)
+
+    @property
+    def is_null(self) -> bool:
+        return self.node.tag == NULL
+
+    def mapping(self) -> dict[str, "Value"]:
+        if not self.is_mapping:
+            self.fail(f"{self.key or 'the file'} must be a mapping, of `key: value` lines")
+        merged: dict[str, Value] = {}
+        own: dict[str, Value] = {}
+        for key_node, node in self.node.value:
+            name = self._child(key_node, "a key").text()
+            value = self._child(node, f"{self.key}.{name}".lstrip("."), key_node)
+            if key_node.tag == MERGE:
+                for source in value.items() if value.is_list else [value]:
+                    merged = self._child(source.node, self.key).mapping() | merged
+            elif name in own:
+                value.fail(f"{value.key} is already set on line {own[name].line}; keep one")
+            else:
+                own[name] = value
+        return merged | own
+
+    def items(self) -> list["Value"]:
+        if not self.is_list:
+            self.fail(f"{self.key} must be a list: start each entry with `- `, or write [a, b]")
+        return [self._child(node, self.key) for node in self.node.value]
+
+    def text(self) -> str:
+        if not isinstance(self.node, yaml.ScalarNode):
+            self.fail(f"{self.key} must be one value; put it in quotes if it has `: ` or brackets")
+        text = self.node.value
+        if not self.is_quoted and (found := PASTED.search(text)):
+            self.fail(
+                f"{text!r} has the character U+{ord(found[0]):04X}; "
+                "retype it with plain spaces and straight quotes"
+            )
+        return "" if self.is_null else text
+
+    def boolean(self) -> bool:
+        text = self.text()
+        if (value := TRUTH.get(text.strip().lower())) is None:
+            self.fail(f"{self.key} must be true or false, not {text!r}")
+        is_plain = TRUTH_IN_GO.fullmatch(text) and not self.is_quoted
+        if not (is_plain or OLD_TRUTH_IN_GO.fullmatch(text)):
+            self.warn_of_go(f"write {str(value).lower()}, without quotes")
+        return value
+
+    def number(self) -> float:
+        if (value := _read_number(self.text().strip())) is None:
+            self.fail(f"{self.key} must be a number such as 4096 or 0.9, not {self.text()!r}")
+        if self.is_quoted:
+            self.warn_of_go("remove the quotes")
+        return value
+
+    def integer(self) -> int:
+        value = self.number()
+        # 8.192 is more likely a thousands separator than a fraction, and 8.000 may be either.
+        if value != int(value) or re.search(r"\.000$", self.text()) or abs(value) >= 2**31:
+            self.fail(f"{self.key} must be a whole number below 2^31, not {self.text()!r}")
+        return int(value)
+
+    def json(self) -> Any:
+        """For a field of no fixed type."""
+        if self.is_mapping:
+            return {name: value.json() for name, value in self.mapping().items()}
+        if self.is_list:
+            return [item.json() for item in self.items()]
+        text = self.text()
+        if self.is_null:
+            return None
+        if self.is_quoted:
+            return text
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        return text if (number := _read_number(text)) is None else number
+
+    @property
+    def is_quoted(self) -> bool:
+        return isinstance(self.node, yaml.ScalarNode) and bool(self.node.style)
+
+    def _child(self, node: yaml.Node, key: str, at: yaml.Node | None = None) -> "Value":
+        if self.depth == MAX_DEPTH:
+            self.fail(f"this is nested over {MAX_DEPTH} levels deep; does an alias hold itself?")
+        return Value(self.path, key, (at or node).start_mark.line + 1, node, self.depth + 1)
+
+
+def read_yaml(path: Path) -> Value:
+    text = _read_text(path)
+    try:
+        nodes = [node for node in yaml.compose_all(text, LOADER) if node.tag != NULL]
+    except yaml.MarkedYAMLError as error:
+        raise LoadError(_describe(error, path, text)) from None
+    if not nodes:
+        raise LoadError(f"{path} is empty; it needs at least `parameters: {{model: ID_OR_DIR}}`")
+    first, *others = (Value(path, "", node.start_mark.line + 1, node) for node in nodes)
+    if others:
+        others[0].fail("a second document starts here; keep one model in each file")
+    return first
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    encoding = next((name for name, marks in ENCODINGS if data.startswith(marks)), "utf-8")
+    try:
+        text = re.sub(r"\r+\n|\r", "\n", data.decode(encoding).removeprefix("\ufeff"))
+    except UnicodeDecodeError as error:
+        before = data[: error.start].decode(encoding, errors="replace")
+    else:
+        if not (found := CONTROL_CHARACTER.search(text)):
+            return text
+        before = text[: found.start()]
+    line = before.count("\n") + 1
+    raise LoadError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8")
+
+
+def _describe(error: yaml.MarkedYAMLError, path: Path, text: str) -> str:
+    # After a missing colon or quote, the parser gives up some lines below the mistake.
+    is_earlier = any(word in (error.context or "") for word in ("simple key", "quoted", "flow"))
+    mark = error.context_mark if is_earlier else error.problem_mark
+    lines = text.split("\n")
+    index = min(mark.line if mark else 0, len(lines) - 1)
+    if re.match(r" *\t", lines[index]):
+        return f"{path}, line {index + 1}: YAML cannot be indented with tabs; use spaces"
+    return (
+        f"{path}, line {index + 1}: this is not valid YAML ({error.problem}); check the "
+        "indentation, the quotes and the space after each colon, here and on the line above"
+    )
+
+
+def _read_number(text: str) -> int | float | None:
+    digits = text[:1] + text[1:].replace("_", "")
+    if len(digits) > 100:
+        return None
+    if OLD_OCTAL.fullmatch(digits):
+        return int(digits, 8)
+    if INTEGER.fullmatch(digits):
+        return int(digits, 10 if digits.lstrip("+-").isdecimal() else 0)
+    if DECIMAL.fullmatch(digits) and math.isfinite(value := float(digits)):
+        # Go writes a whole float to JSON without a fraction, so engines see 1e9 as an integer.
+        return int(value) if value.is_integer() and abs(value) < 1e21 else value
+    return None
