@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from pydantic import BaseModel
 from tensorrt_llm.llmapi.llm_args import TorchLlmArgs, update_llm_args_with_extra_dict
 from tensorrt_llm.lora_helper import get_default_trtllm_modules_to_hf_modules
 
@@ -119,7 +118,7 @@ def _lora_config(adapters: Mapping[str, StagedAdapter]) -> dict[str, Any]:
     }
 
 
-def _check_nested(path: str, values: Mapping[str, Any], model: type[BaseModel]) -> None:
+def _check_nested(path: str, values: Mapping[str, Any], model: Any) -> None:
     for key, value in values.items():
         if key not in model.model_fields:
             hint = did_you_mean(key, model.model_fields) or "; remove it"

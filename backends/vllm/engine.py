@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator, Collection, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from typing import Any
 
-import vllm
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
@@ -18,6 +17,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
+from vllm.version import __version__ as VLLM_VERSION
 
 from ...common.config.schema import ALL_ADAPTERS, ModelConfig
 from ...common.context import clamp_max_tokens
@@ -80,7 +80,7 @@ async def start(config: ModelConfig) -> Engine:
         raise
     except Exception as error:
         cause = failures.cause() or f"{type(error).__name__}: {error}"
-        raise LoadError(f"vLLM {vllm.__version__} could not load the model: {cause}") from error
+        raise LoadError(f"vLLM {VLLM_VERSION} could not load the model: {cause}") from error
 
 
 class VllmEngine(Engine):
@@ -110,7 +110,7 @@ class VllmEngine(Engine):
             )
         kv_cache_bytes = llm.vllm_config.cache_config.kv_cache_memory_bytes
         self.info = EngineInfo(
-            version=vllm.__version__,
+            version=VLLM_VERSION,
             features=frozenset(features),
             context_length=model.max_model_len,
             vocab_size=model.get_vocab_size(),

@@ -1,7 +1,7 @@
 # pyright: reportMissingImports=false
 """A request's sampling as vLLM's `SamplingParams`."""
 
-from vllm import envs
+import vllm.envs as envs
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from ...common.engine import GenerateRequest

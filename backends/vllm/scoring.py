@@ -49,7 +49,7 @@ async def read_prompt_logprobs(
 def _scored_tail(output: RequestOutput, start: int, num_top: int) -> list[TokenLogprob]:
     # For cached positions one of vLLM's model runners returns no rows, and the other returns
     # uninitialised ones. Both end at the prompt's last token, and both begin with a None.
-    token_ids, rows = output.prompt_token_ids, output.prompt_logprobs or [None]
+    token_ids, rows = output.prompt_token_ids, output.prompt_logprobs or []
     first = max(start, (output.num_cached_tokens or 0) + 1, len(token_ids) - len(rows) + 1)
     count = len(token_ids) - first
     return read_logprobs(token_ids[first:], rows[-count:], num_top) if count > 0 else []

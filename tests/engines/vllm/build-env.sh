@@ -22,5 +22,10 @@ uv venv --quiet --relocatable --python 3.11 "$partial/env"
 echo "torch==2.13.0" > "$partial/overrides.txt"
 uv pip install --python "$partial/env" --compile-bytecode --override "$partial/overrides.txt" \
     --requirement "$here/requirements.txt" --editable "$here/../../.."
+# vLLM's command line looks up its version under the official name, and fails without it.
+alias=$partial/env/lib/python3.11/site-packages/vllm-0.32.0.dist-info
+mkdir "$alias"
+printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0\n' > "$alias/METADATA"
+touch "$alias/RECORD"
 cp "$here/enginebay.env" "$partial/env/"
 mv "$partial/env" "$target"

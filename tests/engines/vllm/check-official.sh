@@ -7,5 +7,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../../.."
 env=.venvs/vllm-official
 [[ -d $env ]] || uv venv --quiet --python 3.11 "$env"
 uv pip install --quiet --python "$env" --editable ".[vllm]" pytest pytest-asyncio pytest-timeout
-export VLLM_NO_USAGE_STATS=1
+# Its own cache, since two releases that share one keep invalidating each other's entries.
+export VLLM_CACHE_ROOT=$PWD/$env/cache VLLM_NO_USAGE_STATS=1
 exec "$env/bin/pytest" tests/engines/vllm/check_api.py "$@"
