@@ -75,11 +75,18 @@ def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None
         inferred = "rerank" if pipeline.get("model_type") == "CrossEncoder" else "embed"
     else:
         inferred = _task_of_architecture(architecture, config.get("auto_map") or {})
+    task = task or TASKS_BY_TYPE.get(model_type) or _task_of_class(model_type) or inferred
+    encoder = read_json(folder / "sentence_bert_config.json") or {}
+    if task != "generate" and "message" in (encoder.get("modality_config") or {}):
+        raise LoadError(
+            f"{folder} wraps each text in a chat template before it embeds or ranks it, which "
+            "Enginebay does not do; keep this model on one of LocalAI's own backends"
+        )
     generation_config = read_json(folder / "generation_config.json") or {}
     return Checkpoint(
         path=str(folder),
         hf_config=config,
-        task=task or TASKS_BY_TYPE.get(model_type) or _task_of_class(model_type) or inferred,
+        task=task,
         window=_read_window(text_config),
         eos_token_ids=_as_ids(
             generation_config.get("eos_token_id", text_config.get("eos_token_id"))
