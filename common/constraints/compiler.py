@@ -73,9 +73,20 @@ class GrammarCompiler:
         if tool_format:
             tool_format = for_prompt(tool_format, prompt or "")
             check_nesting(list(offered.values()), "a tool's schema")
-        schemas = json.dumps(offered if tool_format else {})
         parallel = parallel_calls and choice.mode != "named"
-        return self._cached(opening, constraint, tool_format, schemas, choice.mode, parallel)
+
+        def build(tools: Mapping[str, Any]) -> str:
+            schemas = json.dumps(tools if tool_format else {})
+            return self._cached(opening, constraint, tool_format, schemas, choice.mode, parallel)
+
+        try:
+            return build(offered)
+        except InvalidRequest:
+            if choice.mode != "auto" or tool_format is None:
+                raise
+        # Under `auto`, only a strict tool has asked for its schema to be enforced.
+        strict = {function["name"] for function in functions if function.get("strict")}
+        return build({n: s if n in strict else _keys_only(s) for n, s in offered.items()})
 
     def _build(
         self,
@@ -86,9 +97,20 @@ class GrammarCompiler:
         mode: Mode,
         parallel: bool,
     ) -> str:
+        tools = json.loads(schemas)
+        turn = Turn(opening, constraint, tool_format, tools, mode, parallel)
+        try:
+            what = f"the {constraint.kind} constraint" if constraint else "the tools"
+            return self._validated(turn, what)
+        except InvalidRequest:
+            # llguidance does not say which schema it objects to, so try each alone.
+            for name, schema in tools.items() if mode != "none" else ():
+                alone = Turn(Opening(), None, tool_format, {name: schema}, "named", parallel=False)
+                self._validated(alone, f"the schema of tool {name!r}")
+            raise
+
+    def _validated(self, turn: Turn, what: str) -> str:
         tokenizer, specials = self._load_vocabulary()
-        turn = Turn(opening, constraint, tool_format, json.loads(schemas), mode, parallel)
-        what = f"the {constraint.kind} constraint" if constraint else "a tool's schema"
         try:
             lark = write_turn(Grammar(specials), turn)
             check_depth(lark)
@@ -122,6 +144,11 @@ def _offered(functions: Sequence[Mapping[str, Any]], choice: ToolChoice) -> dict
     if choice.name is None or choice.name not in offered:
         raise InvalidRequest(f"tool_choice names {choice.name!r}, which is not among the tools")
     return {choice.name: offered[choice.name]}
+
+
+def _keys_only(parameters: Any) -> Any:
+    properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
+    return {"properties": dict.fromkeys(properties, True)} if isinstance(properties, dict) else {}
 
 
 def _vocabulary(hf_tokenizer: Any, eos_token_ids: list[int]) -> tuple[LLTokenizer, SpecialTokens]:

@@ -87,7 +87,8 @@ def _closer(grammar: Grammar, marker: str) -> Expr:
 
 def _thoughts(grammar: Grammar, block: Block) -> Expr:
     text = grammar.text(block.close)
-    return Expr(f"{grammar.choice(grammar.through(text, close) for close in block.close)} {_GAP}")
+    gap = Expr(r"/[ \n]/?") if block.close[0].endswith(":") else _GAP
+    return Expr(f"{grammar.choice(grammar.through(text, close) for close in block.close)} {gap}")
 
 
 def _constrained(grammar: Grammar, constraint: Constraint) -> Expr:

@@ -118,6 +118,7 @@ class AnswerReader:
                 return False
         goes_on = yield from self._call(dialect, start, offered_only)
         if goes_on is None:
+            self._in_bad_section |= bool(opener) and dialect.between is not None
             return False
         while goes_on:
             start = scanner.offset

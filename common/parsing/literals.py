@@ -3,6 +3,7 @@
 import re
 import sys
 import unicodedata
+from dataclasses import dataclass
 
 from .json_values import MAX_DEPTH, CutOff, Faults, encodable, escape
 from .scanner import Reader, Scanner, Sink, markers
@@ -22,6 +23,14 @@ _OCTAL = re.compile(r"[0-7]*")
 _CHARACTER_NAME = re.compile(r"[{A-Za-z0-9 -]*")
 
 
+@dataclass(slots=True)
+class _Bracket:
+    closer: str
+    json_closer: str
+    holds_keywords: bool = False
+    needs_comma: bool = False  # `(1)` is not a tuple, but its `[` has already been sent
+
+
 class LiteralReader:
     def __init__(
         self, scanner: Scanner, notation: Python | Gemma, write: Sink, faults: Faults
@@ -30,23 +39,21 @@ class LiteralReader:
         self._notation = notation
         self._write = write
         self._faults = faults
-        self._closers: list[str] = []  # the bracket awaited, and its JSON spelling
+        self._brackets: list[_Bracket] = []
         self._after_value = False
         self._comma = False  # held back, since a trailing one is fine here but not in JSON
-        self._keyword_depth = -1
 
     def arguments(self) -> Reader[None]:
         """Reads a call's arguments, from their opening bracket."""
         self._write("{")
-        self._closers.append(_BRACKETS[self._scanner.advance()] + "}")
-        if isinstance(self._notation, Python):
-            self._keyword_depth = 1
+        closer = _BRACKETS[self._scanner.advance()]
+        self._brackets.append(_Bracket(closer, "}", holds_keywords=closer == ")"))
         yield from self.value()
 
     def value(self) -> Reader[None]:
         scanner = self._scanner
         word_run = _PYTHON_WORD if isinstance(self._notation, Python) else _GEMMA_WORD
-        while self._closers or not self._after_value:
+        while self._brackets or not self._after_value:
             char = yield from scanner.skip_blanks()
             if not char:
                 raise CutOff
@@ -69,23 +76,24 @@ class LiteralReader:
         self._comma, self._after_value = False, True
 
     def _punctuation(self, char: str) -> None:
+        inner = self._brackets[-1] if self._brackets else _Bracket("", "")
         if char in _BRACKETS:
             self._begin_value()
-            self._write("{" if char == "{" else "[")
-            self._closers.append(_BRACKETS[char] + ("}" if char == "{" else "]"))
+            opener, closer = "{}" if char == "{" else "[]"
+            self._write(opener)
+            self._brackets.append(_Bracket(_BRACKETS[char], closer, needs_comma=char == "("))
             self._after_value = False
-            valid = len(self._closers) <= MAX_DEPTH
+            valid = len(self._brackets) <= MAX_DEPTH
         elif char in ",:=":
-            keyword = len(self._closers) == self._keyword_depth
-            valid = self._after_value and char in (",", "=" if keyword else ":")
-            self._comma, self._after_value = char == ",", False
+            valid = self._after_value and char in (",", "=" if inner.holds_keywords else ":")
+            self._comma, self._after_value, inner.needs_comma = char == ",", False, False
             if not self._comma:
                 self._write(": ")
         else:
-            awaited, spelling = self._closers.pop() if self._closers else "  "
-            self._write(spelling)
+            valid = char == inner.closer and not (inner.needs_comma and self._after_value)
+            del self._brackets[-1:]
+            self._write(inner.json_closer)
             self._comma, self._after_value = False, True
-            valid = char == awaited
         if not valid:
             self._faults.note()
 

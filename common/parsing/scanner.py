@@ -64,19 +64,30 @@ class Scanner:
         return self._base + self.position
 
     def rewind(self, offset: int) -> None:
-        pieces = [self.buffer]
-        while offset < self._base:
-            pieces.append(self._past.pop())
-            self._base -= len(pieces[-1])
-        self.buffer = "".join(reversed(pieces))
+        if offset < self._base:
+            self.buffer = self._last(self._base - offset) + self.buffer
+            while offset < self._base:
+                piece = self._past.pop()
+                self._base -= len(piece)
+                if self._base < offset:
+                    self._past.append(piece[: offset - self._base])
+            self._base = offset
         self.position = offset - self._base
 
     def since(self, offset: int) -> str:
         """The text consumed from `offset` on."""
-        end = self.offset
-        self.rewind(offset)
-        start, self.position = self.position, end - self._base
-        return self.buffer[start : self.position]
+        start = offset - self._base
+        return self._last(-start) + self.buffer[max(start, 0) : self.position]
+
+    def _last(self, count: int) -> str:
+        """The last `count` characters before the buffer."""
+        pieces = []
+        for piece in reversed(self._past):
+            if count <= 0:
+                break
+            pieces.append(piece[-count:])
+            count -= len(piece)
+        return "".join(reversed(pieces))
 
     def forget(self) -> None:
         self._past.clear()

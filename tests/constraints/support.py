@@ -54,19 +54,23 @@ class Vocabulary:
         compiler._vocabulary = self._compiler._load_vocabulary()
         return compiler
 
+    def matcher(self, lark):
+        matcher = LLMatcher(self.tokenizer, lark, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
     def accepts(self, lark, text, spelled=False):
         """With `spelled`, the text is written a character at a time, so with no special token."""
         encode = self.backend.encode
         pieces = text if spelled else [text]
         tokens = [i for piece in pieces for i in encode(piece, add_special_tokens=False).ids]
-        matcher = LLMatcher(self.tokenizer, lark, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
+        matcher = self.matcher(lark)
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     def walk(self, lark, seed, prefer="", limit=1500):
         """Samples under the masks until the end token. It leans towards the tokens of `prefer`."""
         rng = random.Random(seed)
-        matcher = LLMatcher(self.tokenizer, lark, log_level=0)
+        matcher = self.matcher(lark)
         script = self.backend.encode(prefer, add_special_tokens=False).ids
         tokens = []
         for _ in range(limit):
@@ -88,7 +92,7 @@ class Vocabulary:
 
 
 def _weight(text):
-    if text in (b'"', b"'", b"}", b"]", b")", b"<"):
+    if text in (b'"', b"'", b"}", b"]", b")", b"<", b"/"):
         return 30
     return 1 if len(text) == 1 and text.isascii() else 0.001
 

@@ -179,7 +179,7 @@ def test_schema_shapes(name, parameters, good, bad):
         ({"type": "string", "format": "colour"}, "colour"),
         ({"oneOf": [{"type": "string"}, {"minLength": 2}]}, "oneOf"),
         ({"$ref": "other.json#/a"}, "other.json"),
-        ({"type": "string", "minLength": "two"}, "tool's schema"),
+        ({"type": "string", "minLength": "two"}, "tool 'f'"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(name, schema, named):
@@ -200,6 +200,16 @@ def test_one_call_at_most_without_parallel_calls():
     lark = words.compiler("hermes").compile(tools=[SAVE], parallel_calls=False)
     assert words.accepts(lark, "Sure. " + written("hermes", [A_SAVE]))
     assert not words.accepts(lark, written("hermes", [A_SAVE, A_SAVE]))
+
+
+def test_a_refusal_names_the_tool_and_auto_spares_one_that_is_not_strict():
+    words = vocabulary("tokens")
+    tools = [*STRICT, tool("odd", tags={"type": "array", "uniqueItems": True})]
+    with pytest.raises(InvalidRequest, match=r"'odd'.*uniqueItems"):
+        words.compiler("hermes").compile(tools=tools, choice=REQUIRED)
+    lark = words.compiler("hermes").compile(tools=tools)
+    assert words.accepts(lark, written("hermes", [("odd", {"tags": [1]})]))
+    assert not words.accepts(lark, written("hermes", [("save", {"text": 1})]))
 
 
 def test_nothing_to_constrain():

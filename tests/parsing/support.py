@@ -30,7 +30,7 @@ DIALECTS = {
 }
 
 
-def tool(name, strict=False, required=(), **properties):
+def tool(name, /, strict=False, required=(), **properties):
     properties = {k: {"type": v} if isinstance(v, str) else v for k, v in properties.items()}
     parameters = {"type": "object", "properties": properties, "required": list(required)}
     function = {"name": name, "parameters": parameters, "strict": strict}
