@@ -1,4 +1,4 @@
-"""Loads a generative model, picks its path, and sizes its cache and its steps."""
+"""Loads a generative model and builds the fastest stepper that gives its own answers."""
 
 import logging
 from dataclasses import dataclass
@@ -12,21 +12,23 @@ from transformers import PreTrainedModel
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
 from ..lora import stage_adapters
+from . import gemm
 from .adapters import Adapters
-from .arguments import Arguments, kv_budget
+from .arguments import Arguments
 from .attention import KVCache, LayerSpec
 from .blocks import BlockPool
-from .loading import load_model
-from .paged import PagedRunner
+from .capacity import Capacity, plan_capacity, wanted_context
+from .layers import find_linear_groups, fuse_norms, pack_linears
+from .loading import INT8, load_model
+from .paged import DecodeKernel, PagedRunner
 from .plain import PlainRunner
 from .probe import Probe
 from .scheduler import Scheduler, StepLimits
+from .sparse_decode import SparseDecode
 from .stepper import Stepper
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CONTEXT_LENGTH = 8192
-"""For models that declare none, such as Mamba."""
 MAX_LOGIT_BYTES = 64 << 20
 AUTO_CLASSES = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText", "AutoModelForCausalLM")
 
@@ -40,49 +42,45 @@ class Assembly:
     memory: dict[str, int]
 
 
-@dataclass(frozen=True, slots=True)
-class Capacity:
-    num_blocks: int
-    max_num_seqs: int
-    context_length: int
-    num_bytes: int
-
-
 @torch.no_grad()
 def assemble(config: ModelConfig, arguments: Arguments) -> Assembly:
     model = load_model(_auto_class(config), config)
-    vocab_size, hidden_size = model.get_input_embeddings().weight.shape
     adapters = Adapters(model, {name: each.read() for name, each in stage_adapters(config).items()})
-    probe = Probe(model, adapters, vocab_size)
-    vocab_size = min(vocab_size, probe.num_logits)
-    specs = probe.enable_paging(_wanted_context(config))
-    weight_bytes = _weight_bytes(model)
-    adapters.attach()
-
-    costs = (0, sum(spec.bytes_per_token for spec in specs)) if specs else probe.plain_cache_bytes()
-    capacity = _capacity(config, arguments, model.device, *costs)
-    if specs:
-        runner = _paged_runner(model, adapters, specs, capacity, arguments)
-        can_split = True
+    linear_groups = find_linear_groups(model) if _can_pack(config, arguments, model) else []
+    probe = Probe(model, adapters)
+    if specs := probe.enable_paging(wanted_context(config)):
+        costs = 0, sum(spec.bytes_per_token for spec in specs)
+        capacity = plan_capacity(config, arguments, model.device, *costs)
+        cache = _allocate(specs, capacity, arguments, model.device)
+        runner = PagedRunner(model, adapters, cache, _decode_kernel(probe, specs, model))
     else:
-        runner = PlainRunner(model, adapters)
-        can_split = runner.resumes_prompts = probe.resumes_prompts()
+        capacity = plan_capacity(config, arguments, model.device, *probe.plain_cache_bytes())
+        runner = PlainRunner(model, adapters, resumes_prompts=probe.resumes_prompts())
         if arguments.num_speculative_tokens:
             log.warning("ignoring 'num_speculative_tokens': the plain path cannot undo a guess")
+
+    fuse_norms(model)
+    weight_bytes = pack_linears(model, linear_groups, int8=config.settings.quantization == INT8)
+    weight_bytes += sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+    adapters.attach()
+    if isinstance(runner, PagedRunner) and not config.settings.enforce_eager:
+        _capture_graphs(runner, capacity)
+
     limits = StepLimits(
         max_num_seqs=capacity.max_num_seqs,
-        max_tokens=_max_step_tokens(arguments, model.device),
-        max_logit_rows=MAX_LOGIT_BYTES // (4 * vocab_size),
-        splits_prompts=can_split and config.settings.enable_chunked_prefill is not False,
+        max_tokens=capacity.max_step_tokens,
+        max_logit_rows=MAX_LOGIT_BYTES // (4 * probe.vocab_size),
+        splits_prompts=runner.resumes_prompts
+        and config.settings.enable_chunked_prefill is not False,
         splits_media=bool(specs),
     )
-    max_idle = _max_idle_blocks(config, arguments, model.device, capacity) if specs else 0
+    max_idle = capacity.max_idle_blocks if specs else 0
     scheduler = Scheduler(BlockPool(capacity.num_blocks, arguments.block_size, max_idle), limits)
     stepper = Stepper(
         scheduler, runner, can_guess=bool(specs), num_lookup_tokens=arguments.num_speculative_tokens
     )
     memory = {"weights": weight_bytes, "kv_cache": capacity.num_bytes}
-    return Assembly(stepper, capacity.context_length, vocab_size, hidden_size, memory)
+    return Assembly(stepper, capacity.context_length, probe.vocab_size, probe.hidden_size, memory)
 
 
 def _auto_class(config: ModelConfig) -> Any:
@@ -105,78 +103,51 @@ def _auto_class(config: ModelConfig) -> Any:
     raise LoadError(f"transformers has no text generation model of type {hf_config.model_type!r}")
 
 
-def _wanted_context(config: ModelConfig) -> int:
-    window, wanted = config.checkpoint.window, config.settings.max_model_len
-    return min(filter(None, (window, wanted)), default=DEFAULT_CONTEXT_LENGTH)
+def _can_pack(config: ModelConfig, arguments: Arguments, model: PreTrainedModel) -> bool:
+    is_possible = (
+        model.device.type == "cpu" and model.dtype == torch.float32 and gemm.is_available()
+    )
+    if config.settings.quantization != INT8:
+        return is_possible and arguments.pack_weights
+    if not is_possible:
+        raise LoadError("quantization int8 needs an x86 CPU and float32; use bnb_8bit elsewhere")
+    return True
 
 
-def _max_step_tokens(arguments: Arguments, device: torch.device) -> int:
-    # Large enough for efficient matrix products, small enough not to hold up those who decode.
-    return arguments.max_num_batched_tokens or (2048 if device.type == "cuda" else 256)
-
-
-def _capacity(
-    config: ModelConfig,
-    arguments: Arguments,
-    device: torch.device,
-    bytes_per_sequence: int,
-    bytes_per_token: int,
-) -> Capacity:
-    """Share the budget between sequences' fixed states, which get at most half, and blocks."""
-    budget, block_size = kv_budget(config, arguments, device), arguments.block_size
-    wanted = _wanted_context(config)
-    num_seqs = config.settings.max_num_seqs or (256 if device.type == "cuda" else 64)
-    num_seqs = min(num_seqs, _max_step_tokens(arguments, device))
-    if bytes_per_sequence:
-        num_seqs = max(min(num_seqs, budget // 2 // bytes_per_sequence), 1)
-    state_bytes, block_bytes = num_seqs * bytes_per_sequence, block_size * bytes_per_token
-    if block_bytes:
-        num_blocks = (budget - state_bytes) // block_bytes
-    else:
-        num_blocks = num_seqs * -(-wanted // block_size)
-    if num_blocks < 1:
-        raise LoadError(
-            f"{budget} bytes are left for the KV cache, too few for one block of {block_bytes}; "
-            "raise kv_cache_memory_bytes or gpu_memory_utilization, or use a smaller model"
-        )
-    context_length = min(wanted, num_blocks * block_size)
-    if context_length < wanted:
-        log.warning(
-            "the context is %d tokens, not %d, because the KV cache holds no more in %d MiB; "
-            "raise kv_cache_memory_bytes for a longer one",
-            *(context_length, wanted, budget >> 20),
-        )
-    elif wanted < (config.settings.max_model_len or 0):
-        log.warning("max_model_len is cut to %d, the longest that the checkpoint declares", wanted)
-    return Capacity(num_blocks, num_seqs, context_length, state_bytes + num_blocks * block_bytes)
-
-
-def _max_idle_blocks(
-    config: ModelConfig, arguments: Arguments, device: torch.device, capacity: Capacity
-) -> int:
-    if config.settings.enable_prefix_caching is False:
-        return 0
-    # Old prefixes alone should not commit all of a budget that nobody asked for.
-    is_committed = device.type != "cpu" or arguments.kv_cache_memory_bytes
-    return capacity.num_blocks if is_committed else max(capacity.num_blocks // 4, 1)
-
-
-def _paged_runner(
-    model: PreTrainedModel,
-    adapters: Adapters,
-    specs: list[LayerSpec],
-    capacity: Capacity,
-    arguments: Arguments,
-) -> PagedRunner:
+def _allocate(
+    specs: list[LayerSpec], capacity: Capacity, arguments: Arguments, device: torch.device
+) -> KVCache:
     try:
-        cache = KVCache(specs, capacity.num_blocks, arguments.block_size, model.device)
+        return KVCache(specs, capacity.num_blocks, arguments.block_size, device)
     except RuntimeError as error:
         raise LoadError(
-            f"a KV cache of {capacity.num_bytes} bytes does not fit on {model.device}; "
+            f"a KV cache of {capacity.num_bytes} bytes does not fit on {device}; "
             "lower kv_cache_memory_bytes"
         ) from error
-    return PagedRunner(model, adapters, cache)
 
 
-def _weight_bytes(model: PreTrainedModel) -> int:
-    return sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+def _decode_kernel(
+    probe: Probe, specs: list[LayerSpec], model: PreTrainedModel
+) -> DecodeKernel | None:
+    if model.device.type == "cpu":
+        return SparseDecode if all(spec.dtype == torch.float32 for spec in specs) else None
+    if model.device.type != "cuda":
+        return None
+    try:
+        from .triton_decode import TritonDecode
+
+        if probe.agrees(specs, TritonDecode.for_chunks):
+            return TritonDecode.for_chunks
+        reason = "it changes the logits"
+    except Exception as error:  # Triton may be absent, or lack a compiler or support for this GPU.
+        reason = repr(error)
+    log.warning("decoding without the Triton kernel or CUDA graphs, which is slower: %s", reason)
+    return None
+
+
+def _capture_graphs(runner: PagedRunner, capacity: Capacity) -> None:
+    if runner.device.type != "cuda" or runner.decode_kernel is None:
+        return
+    from .graphs import CudaCapture
+
+    runner.capture_graphs(CudaCapture(), capacity.max_num_seqs, capacity.context_length)

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
@@ -100,8 +101,12 @@ class KVCache:
         used, offset = blocks[start // size : -(-end // size)], start % size
         if used == list(range(used[0], used[0] + len(used))):
             return slice(used[0] * size + offset, used[0] * size + offset + end - start)
-        slots = torch.tensor(used)[:, None] * size + torch.arange(size)
-        return slots.view(-1)[offset : offset + end - start].to(self.device)
+        return self.slot_tensor(blocks, start, end).to(self.device)
+
+    def slot_tensor(self, blocks: list[int], start: int, end: int) -> Tensor:
+        """`slots`, for a range that may be long."""
+        slots = np.array(blocks)[:, None] * self.block_size + np.arange(self.block_size)
+        return torch.from_numpy(slots.ravel()[start:end])
 
     def _allocate(self, spec: LayerSpec) -> Tensor:
         shape = (1, spec.num_kv_heads, self.num_slots, spec.head_dim)

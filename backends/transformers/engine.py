@@ -20,8 +20,9 @@ from .grammar import GrammarCompiler
 from .loading import dtype_name
 from .media import MediaProcessor
 from .sequence import Sequence
-from .thread import StepThread
+from .thread import StepThread, run_apart
 
+MAX_PREPARING = 8
 TEXT_FEATURES = frozenset(
     {
         *(Feature.GENERATE, Feature.GRAMMAR, Feature.PROMPT_LOGPROBS, Feature.INPUT_EMBEDDINGS),
@@ -34,7 +35,7 @@ TEXT_FEATURES = frozenset(
 async def start(config: ModelConfig) -> Engine:
     arguments = read_arguments(config)
     if config.checkpoint.task == "generate":
-        return EmbeddedEngine(config, assemble(config, arguments))
+        return EmbeddedEngine(config, await run_apart(assemble, config, arguments))
     if config.checkpoint.task == "encode_images":
         from . import vision_encoder
 
@@ -62,11 +63,13 @@ class EmbeddedEngine(Engine):
             dtype=dtype_name(model.dtype),
             memory=assembly.memory,
         )
+        self._preparing = asyncio.Semaphore(MAX_PREPARING)
         self._thread = StepThread(self.stepper)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step, None]:
         if request.grammar is not None or request.media or request.embeddings is not None:
-            sequence = await asyncio.to_thread(self._prepare, request)
+            async with self._preparing:
+                sequence = await run_apart(self._prepare, request)
         else:
             sequence = self._prepare(request)
         async with aclosing(self._thread.stream(sequence)) as steps:

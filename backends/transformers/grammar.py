@@ -1,6 +1,7 @@
 """Constrained decoding: llguidance says which tokens a grammar allows next."""
 
 import threading
+import time
 
 import numpy as np
 import torch
@@ -11,8 +12,11 @@ from transformers import AutoTokenizer
 from ...common.config.schema import ModelConfig
 from ...common.errors import InvalidRequest, Unsupported
 
-# The default fuel bounds each mask to tens of milliseconds. Verbose errors would quote the output.
-LIMITS = LLParserLimits(verbose_errors=False)
+LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the output.
+# llguidance's own limits let an ambiguous grammar grow ever slower, while the whole batch waits.
+# So each has an allowance of processor time, far above the millisecond that a mask usually takes.
+SECONDS_PER_TOKEN = 0.05
+MAX_SAVED_SECONDS = 1.0
 
 
 class Grammar:
@@ -22,9 +26,11 @@ class Grammar:
         self._matcher = LLMatcher(tokenizer, text, log_level=0, limits=LIMITS)
         self._eos_token_ids = tokenizer.eos_tokens
         self._stop_token_ids = list(stop_token_ids)
-        self._check()
+        self._allowance = MAX_SAVED_SECONDS
+        self.forced_tokens: list[int] = []
+        """Those that must come next, whatever the model thinks."""
         # The first mask builds most of the lexer, so it is made here, off the step thread.
-        self._bitmask = self._next_bitmask()
+        self._look_ahead()
 
     @property
     def is_finished(self) -> bool:
@@ -40,27 +46,23 @@ class Grammar:
         return torch.from_numpy(mask)
 
     def advance(self, token_id: int) -> None:
+        started = time.thread_time()
         self._matcher.consume_token(token_id)
-        self._check()
-        self._bitmask = self._next_bitmask()
+        self._look_ahead()
+        spent = time.thread_time() - started
+        self._allowance = min(self._allowance + SECONDS_PER_TOKEN, MAX_SAVED_SECONDS) - spent
+        if self._allowance < 0:
+            raise _failure(f"it keeps taking over {SECONDS_PER_TOKEN * 1000:.0f} ms a token")
 
-    def forced_tokens(self) -> list[int]:
-        """The tokens that must come next, whatever the model thinks."""
-        tokens = [] if self.is_finished else self._matcher.compute_ff_tokens()
-        self._check()
-        return tokens
-
-    def _next_bitmask(self) -> bytes:
-        bitmask = self._matcher.compute_bitmask()
-        self._check()
-        return bitmask
-
-    def _check(self) -> None:
+    def _look_ahead(self) -> None:
+        self.forced_tokens = [] if self.is_finished else self._matcher.compute_ff_tokens()
+        self._bitmask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0][:300]
-            raise InvalidRequest(
-                f"the grammar cannot be enforced: {reason}; correct or simplify it"
-            )
+            raise _failure(self._matcher.get_error().partition("\n")[0][:300])
+
+
+def _failure(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"the grammar cannot be enforced: {reason}; correct or simplify it")
 
 
 class GrammarCompiler:

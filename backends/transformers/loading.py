@@ -41,7 +41,8 @@ def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         # Without these instructions a CPU emulates bfloat16, several times slower than float32.
         has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return torch.bfloat16 if wants_half and has_bf16 else torch.float32
+        is_packed = config.settings.quantization == INT8
+        return torch.bfloat16 if wants_half and has_bf16 and not is_packed else torch.float32
     if not wants_half:
         return torch.float32
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)

@@ -31,7 +31,9 @@ MERGING_MODELS = {"idefics3", "smolvlm", "llava", "qwen2_audio"}
 
 
 def modalities(model: PreTrainedModel) -> list[Modality]:
-    return [modality for modality in FEATURES if modality in model.input_modalities]
+    # A text-only model may inherit the list from its family; it has no encoder's config, though.
+    declared = model.input_modalities if model.config.sub_configs else ()
+    return [modality for modality in FEATURES if modality in declared]
 
 
 class MediaProcessor:

@@ -1,5 +1,6 @@
 """Runs all of a step's chunks in one forward pass, over the paged KV cache."""
 
+import logging
 from collections.abc import Callable
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,9 @@ from .runner import Runner
 from .sequence import Chunk
 
 if TYPE_CHECKING:
-    from .graphs import DecodeGraphs
+    from .graphs import Capture, DecodeGraphs
+
+log = logging.getLogger(__name__)
 
 DecodeKernel = Callable[[KVCache, list[Chunk]], Reader]
 """Makes one reader for many chunks of one token each."""
@@ -33,6 +36,18 @@ class PagedRunner(Runner):
         self.cache = cache
         self.decode_kernel = decode_kernel
         self.graphs: DecodeGraphs | None = None
+
+    def capture_graphs(self, capture: "Capture", max_num_seqs: int, context_length: int) -> None:
+        from .graphs import DecodeGraphs
+
+        try:
+            self.graphs = DecodeGraphs(
+                self.model, self.cache, capture, max_num_seqs, context_length
+            )
+        except RuntimeError as error:
+            log.warning(
+                "decoding without CUDA graphs, since this model's capture failed: %s", error
+            )
 
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
         if self.adapters.can_mix:

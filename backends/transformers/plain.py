@@ -15,10 +15,11 @@ from .sequence import Chunk, Sequence
 
 
 class PlainRunner(Runner):
-    def __init__(self, model: PreTrainedModel, adapters: Adapters) -> None:
+    def __init__(
+        self, model: PreTrainedModel, adapters: Adapters, *, resumes_prompts: bool = True
+    ) -> None:
         super().__init__(model, adapters)
-        self.resumes_prompts = True
-        """Whether the model takes several tokens at once on top of a cache. Some do not."""
+        self.resumes_prompts = resumes_prompts
         self._parameters = inspect.signature(model.forward).parameters
         self._rope_switch = rope_switch(model)
 

@@ -35,11 +35,12 @@ class NotPageable(Exception):
 
 
 class Probe:
-    def __init__(self, model: PreTrainedModel, adapters: Adapters, vocab_size: int) -> None:
+    def __init__(self, model: PreTrainedModel, adapters: Adapters) -> None:
         self._model = model
         self._adapters = adapters
         self._text_config = model.config.get_text_config(decoder=True)
         self._own_attention = self._text_config._attn_implementation
+        vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
         # Special tokens gather at the two ends of a vocabulary.
         ordinary = range(vocab_size // 4, vocab_size // 2)
         self._prompts = [random.Random(seed).choices(ordinary, k=NUM_TOKENS) for seed in (0, 1)]
@@ -47,7 +48,7 @@ class Probe:
         self._expected = [
             plain.run([Chunk(Sequence(ids), 0, NUM_TOKENS, NUM_TOKENS)])[0] for ids in self._prompts
         ]
-        self.num_logits = self._expected[0].shape[1]
+        self.vocab_size = min(vocab_size, self._expected[0].shape[1])
 
     def enable_paging(self, context_length: int) -> list[LayerSpec] | None:
         """Switch the model to our attention and describe its layers, or leave it and say why."""

@@ -12,6 +12,9 @@ from .sequence import Chunk
 
 
 class Runner(ABC):
+    resumes_prompts = True
+    """Whether the model takes several tokens at once on top of a cache. Some do not."""
+
     def __init__(self, model: PreTrainedModel, adapters: Adapters) -> None:
         self.model = model
         self.adapters = adapters

@@ -48,7 +48,7 @@ class PromptLookup:
 
 def guess(sequence: Sequence, num_lookup_tokens: int) -> list[int]:
     """What the grammar forces or, failing that, up to `num_lookup_tokens` from earlier text."""
-    draft = sequence.grammar.forced_tokens()[:MAX_FORCED_TOKENS] if sequence.grammar else []
+    draft = sequence.grammar.forced_tokens[:MAX_FORCED_TOKENS] if sequence.grammar else []
     if not draft and num_lookup_tokens:
         if sequence.lookup is None:
             sequence.lookup = PromptLookup(sequence.first_text_position, num_lookup_tokens)

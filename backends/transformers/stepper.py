@@ -86,8 +86,6 @@ class Stepper:
 
     def _conclude(self, progress: Progress) -> Step | EnginebayError:
         chunk, sequence = progress.chunk, progress.chunk.sequence
-        if progress.token_ids and not (progress.error or progress.finish_reason):
-            self._guess(progress)
         if progress.error:
             # A NaN may have reached blocks that it filled, which others must not inherit.
             self.scheduler.remove(sequence, forget=isinstance(progress.error, EngineError))
@@ -96,21 +94,14 @@ class Stepper:
         self.scheduler.pool.publish(sequence, chunk.start)
         if progress.finish_reason:
             self.scheduler.remove(sequence)
+        elif progress.token_ids and self._can_guess:
+            is_small = len(self.scheduler.running) <= MAX_SPECULATING_SEQUENCES
+            sequence.draft = guess(sequence, self._num_lookup_tokens if is_small else 0)
         prompt = None
         if progress.token_ids and len(progress.token_ids) == sequence.num_output_tokens:
             scored = None if sequence.sampling.prompt_logprobs is None else sequence.prompt_logprobs
             prompt = PromptInfo(sequence.num_prompt_tokens, sequence.num_cached or 0, scored)
         return Step(progress.token_ids, progress.logprobs or None, prompt, progress.finish_reason)
-
-    def _guess(self, progress: Progress) -> None:
-        if not self._can_guess:
-            return
-        sequence = progress.chunk.sequence
-        is_small = len(self.scheduler.running) <= MAX_SPECULATING_SEQUENCES
-        try:
-            sequence.draft = guess(sequence, self._num_lookup_tokens if is_small else 0)
-        except InvalidRequest as error:
-            progress.error = error
 
     def _translate(self, error: Exception) -> EnginebayError:
         if self.runner.device.type == "cuda":

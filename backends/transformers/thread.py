@@ -4,7 +4,9 @@ import asyncio
 import logging
 import threading
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,11 +17,25 @@ from .stepper import Result, Stepper
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Command = tuple[Callable[[Sequence], None], Sequence]
 
 
+async def run_apart(function: Callable[..., T], *args: Any) -> T:
+    """Run torch code on a thread that ends with it.
+
+    A thread keeps its OpenMP workers for life. While there are more of them than cores, the step
+    thread's own sleep between operations instead of spinning, and every product waits for them.
+    """
+    executor = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(executor, function, *args)
+    finally:
+        executor.shutdown(wait=False)
+
+
 class StepThread:
-    """Only this thread touches the scheduler and the model. With no work, it sleeps on its inbox."""
+    """Only this thread touches the scheduler and the model. When idle, it sleeps on its inbox."""
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper

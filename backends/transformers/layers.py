@@ -1,0 +1,122 @@
+"""Puts faster equivalents in place of a loaded model's linear layers and norms.
+
+The model's code stays as it is. What to fuse is found by watching it run, not by layers' names.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from . import gemm
+from .gemm import Gemm
+
+
+class Fused:
+    """Linear layers that read one input, such as Q, K and V, computed as one product."""
+
+    def __init__(self, product: Gemm, sizes: list[int]) -> None:
+        self._product = product
+        self._sizes = sizes
+        self._input: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+
+    def output(self, index: int, x: Tensor) -> Tensor:
+        if index == 0 or x is not self._input or index not in self._outputs:
+            self._outputs = dict(enumerate(self._product(x).split_with_sizes(self._sizes, -1)))
+        output = self._outputs.pop(index)
+        self._input = x if self._outputs else None
+        return output.contiguous()
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, original: nn.Linear, product: Gemm) -> None:
+        super().__init__()
+        self.in_features, self.out_features = original.in_features, original.out_features
+        self.bias = original.bias
+        self.forward = product
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """Rebuilt for the rare model that reads a layer's weight as well as calling it."""
+        columns = self.forward(torch.eye(self.in_features))
+        return (columns if self.bias is None else columns - self.bias).T
+
+
+def find_linear_groups(model: PreTrainedModel) -> list[list[str]]:
+    """The linear layers that text passes through, grouped where they take the very same tensor."""
+    inputs: dict[str, Tensor] = {}
+
+    def record(path: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if args:
+            inputs.setdefault(path, args[0])
+
+    with ExitStack() as hooks:
+        for path, module in model.named_modules():
+            if type(module) is nn.Linear:
+                hooks.enter_context(module.register_forward_pre_hook(partial(record, path)))
+        model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+    groups: dict[tuple[str, int, bool], list[str]] = {}
+    for path, x in inputs.items():
+        has_bias = model.get_submodule(path).bias is not None
+        groups.setdefault((path.rpartition(".")[0], id(x), has_bias), []).append(path)
+    return list(groups.values())
+
+
+def pack_linears(model: PreTrainedModel, groups: list[list[str]], *, int8: bool) -> int:
+    """Replace each group that can be packed, and return the bytes that the packed weights take."""
+    num_bytes = 0
+    for paths in groups:
+        num_bytes += _pack_group(model, paths, int8)
+        release_memory()
+    return num_bytes
+
+
+def _pack_group(model: PreTrainedModel, paths: list[str], int8: bool) -> int:
+    layers = [layer for path in paths if isinstance(layer := model.get_submodule(path), nn.Linear)]
+    weight = layers[0].weight if len(layers) == 1 else torch.cat([each.weight for each in layers])
+    bias = None if layers[0].bias is None else torch.cat([each.bias for each in layers])
+    if not (int8 or gemm.fits_float16(weight)):
+        return 0
+    product = (gemm.pack_int8 if int8 else gemm.pack_float16)(weight, bias)
+    fused = Fused(product, [each.out_features for each in layers])
+    for index, (path, layer) in enumerate(zip(paths, layers, strict=True)):
+        own = product if len(layers) == 1 else partial(fused.output, index)
+        model.set_submodule(path, PackedLinear(layer, own))
+    return weight.numel() * (1 if int8 else 2)
+
+
+def fuse_norms(model: PreTrainedModel) -> None:
+    """Make one call of each RMS norm's eight, wherever that gives the same numbers."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm") and (fused := _equivalent_norm(module)):
+            module.forward = fused
+
+
+def _equivalent_norm(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    weight = getattr(module, "weight", None)
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    takes_one_input = module.forward.__code__.co_argcount == 2
+    if weight is None or weight.ndim != 1 or eps is None or not takes_one_input:
+        return None
+    # Rows of very different sizes show whether epsilon is used in the usual way.
+    sizes = torch.tensor([[1e-3], [1.0], [100.0]])
+    x = (torch.arange(len(weight)).sin() * sizes + sizes / 2).to(weight)
+    expected, tolerance = module(x), 8 * torch.finfo(weight.dtype).eps
+    # Gemma adds 1 to its weight, a sum that only float32 holds well enough.
+    for scale in (weight, weight + 1) if weight.dtype == torch.float32 else (weight,):
+        fused = partial(torch.rms_norm, normalized_shape=scale.shape, weight=scale, eps=eps)
+        if expected.dtype == x.dtype and torch.allclose(fused(x), expected, tolerance, 0):
+            return fused
+    return None
+
+
+def release_memory() -> None:
+    """Hand freed memory back to the system, which glibc otherwise keeps for reuse."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

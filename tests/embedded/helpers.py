@@ -1,0 +1,69 @@
+"""Requests to an engine, and transformers' own answers to compare them with."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from enginebay.common.engine import GenerateRequest, Sampling
+
+
+@dataclass
+class Reply:
+    steps: list
+
+    @property
+    def token_ids(self):
+        return [token for step in self.steps for token in step.token_ids]
+
+    @property
+    def logprobs(self):
+        return [logprob for step in self.steps for logprob in step.logprobs or ()]
+
+    @property
+    def prompt(self):
+        (prompt,) = [step.prompt for step in self.steps if step.prompt]
+        return prompt
+
+    @property
+    def finish_reason(self):
+        return self.steps[-1].finish_reason
+
+
+def request(token_ids=(), max_tokens=12, **fields):
+    """A greedy request, unless `fields`, of either struct, say otherwise."""
+    own = {name: fields.pop(name) for name in GenerateRequest.__struct_fields__ if name in fields}
+    sampling = Sampling(**{"max_tokens": max_tokens, "temperature": 0.0} | fields)
+    return GenerateRequest(token_ids=list(token_ids), sampling=sampling, **own)
+
+
+async def ask(engine, *args, **fields):
+    return Reply([step async for step in engine.generate(request(*args, **fields))])
+
+
+def random_prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(256), k=length)
+
+
+def reference_model(folder, auto_class=AutoModelForCausalLM):
+    return auto_class.from_pretrained(folder, dtype=torch.float32)
+
+
+def greedy(model, token_ids=None, max_tokens=12, **inputs):
+    if token_ids is not None:
+        ids = torch.tensor([token_ids])
+        inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    output = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, eos_token_id=None)
+    return output[0, -max_tokens:].tolist()
+
+
+@torch.no_grad()
+def reference_logprobs(model, token_ids):
+    return model(torch.tensor([token_ids])).logits[0].log_softmax(-1)
+
+
+def assert_drained(engine):
+    scheduler = engine.stepper.scheduler
+    assert not scheduler.has_work
+    assert scheduler.pool.num_available == scheduler.pool.num_blocks
