@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from .errors import Unsupported
 from .tensor import Tensor
+from .vision import EncodeRequest, ImageEmbedding, RemoteWrite
 
 FinishReason = Literal["stop", "length"]
 Modality = Literal["image", "video", "audio"]
@@ -39,6 +40,8 @@ class Feature(StrEnum):
     EMBED_TOKENS = "per-token embeddings"
     RERANK = "reranking"
     CLASSIFY_TOKENS = "token classification"
+    ENCODE_IMAGES = "encoding images for another server"
+    MOONCAKE = "Mooncake transfers"
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -180,6 +183,13 @@ class Engine:
 
     async def pool(self, request: PoolRequest) -> Tensor:
         raise Unsupported(f"this model does not support {request.output}")
+
+    async def encode_images(self, request: EncodeRequest) -> list[ImageEmbedding]:
+        """One embedding for each image. The caller batches, and sends one batch at a time."""
+        raise Unsupported(f"this model does not support {Feature.ENCODE_IMAGES}")
+
+    async def write_remote(self, request: RemoteWrite) -> None:
+        raise Unsupported(f"this model does not support {Feature.MOONCAKE}")
 
     async def wait_dead(self) -> str:
         """Return the cause once the engine can serve no more requests."""

@@ -36,6 +36,8 @@ HINTS = {
     Feature.EMBED: "load an embedding model, or set the option task:embed",
     Feature.RERANK: "load a cross-encoder",
     Feature.CLASSIFY_TOKENS: "load a token classification model",
+    Feature.ENCODE_IMAGES: "set the option task:encode_images",
+    Feature.MOONCAKE: "use --engine sglang with encoder_transfer_backend: mooncake",
 }
 
 

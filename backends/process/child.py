@@ -13,6 +13,7 @@ from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, GenerateRequest
 from ...common.errors import EnginebayError, EngineError
 from ...common.logs import configure_logging
+from ...common.vision import EncodeRequest, RemoteWrite
 from .. import start_engine
 from .link import (
     Abort,
@@ -70,6 +71,10 @@ class Child:
         try:
             if isinstance(request, GenerateRequest):
                 await self._generate(id, request)
+            elif isinstance(request, EncodeRequest):
+                self._link.send(Answered(id, await self._engine.encode_images(request)))
+            elif isinstance(request, RemoteWrite):
+                self._link.send(Answered(id, await self._engine.write_remote(request)))
             else:
                 self._link.send(Answered(id, await self._engine.pool(request)))
         except Exception as error:

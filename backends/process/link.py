@@ -10,12 +10,13 @@ from ...common import errors
 from ...common.config.schema import ModelConfig
 from ...common.engine import EngineInfo, GenerateRequest, PoolRequest, Step
 from ...common.tensor import Tensor
+from ...common.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 
 HEADER_SIZE = 8
 
-Query = PoolRequest
+Query = PoolRequest | EncodeRequest | RemoteWrite
 """A request with one answer, where a `GenerateRequest` has a stream of steps."""
-Answer = Tensor
+Answer = Tensor | list[ImageEmbedding] | None
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True, gc=False):

@@ -14,6 +14,7 @@ from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, GenerateRequest, PoolRequest, Step
 from ...common.errors import EnginebayError, EngineDead, Interrupted, LoadError
 from ...common.tensor import Tensor
+from ...common.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from .group import ProcessGroup
 from .link import (
     Abort,
@@ -115,6 +116,12 @@ class SupervisedEngine(Engine):
 
     async def pool(self, request: PoolRequest) -> Tensor:
         return await self._ask(request)
+
+    async def encode_images(self, request: EncodeRequest) -> list[ImageEmbedding]:
+        return await self._ask(request)
+
+    async def write_remote(self, request: RemoteWrite) -> None:
+        await self._ask(request)
 
     async def wait_dead(self) -> str:
         return await asyncio.shield(self._cause_of_death)

@@ -9,6 +9,7 @@ from ..limits import Limits
 Task = Literal["generate", "embed", "rerank", "classify_tokens", "encode_images"]
 PoolingMode = Literal["mean", "cls", "last", "max", "other"]
 Count = Annotated[int, Meta(ge=1)]
+ClassPath = Annotated[str, Meta(pattern=r"^(?a:\w+(\.\w+)+)\Z")]
 
 ALL_ADAPTERS = "*"
 """The adapter name that stands for all of a model's LoRA adapters, summed."""
@@ -82,6 +83,16 @@ class Options(Struct, frozen=True, kw_only=True):
     max_new_tokens: Count | None = None
     drop_seeds: bool = False
     stall_timeout: Annotated[float, Meta(gt=0)] = 600.0
+    # For `serve --encoder`; docs/scaling.md describes them.
+    encoder_destinations: str = "caller,loopback"
+    encoder_image_sources: str = ""
+    encoder_expiry: Annotated[float, Meta(gt=0, le=86400)] = 60.0
+    encoder_send_timeout: Annotated[float, Meta(gt=0, le=86400)] = 10.0
+    encoder_batch_size: Count = 8
+    encoder_cache_bytes: Annotated[int, Meta(ge=0)] = 1 << 30
+    encoder_unclaimed_bytes: Count = 1 << 30
+    encoder_header_class: ClassPath = "sglang.srt.disaggregation.encoder.receiver.EmbeddingData"
+    encoder_modality_class: ClassPath = "sglang.srt.multimodal.modality.Modality"
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
