@@ -29,7 +29,7 @@ from .launch import PoolInput, launch
 from .media import media_features, media_fields
 from .pooling import PER_TOKEN_PREFIX
 from .sampling import logprob_fields, read_step, sampling_params
-from .scheduler import SchedulerMain
+from .scheduler import RankReport, SchedulerMain
 from .server_args import build_server_args
 
 LIVENESS_INTERVAL = 0.5
@@ -59,7 +59,7 @@ async def start(config: ModelConfig) -> Engine:
 
 class SGLangEngine(Engine):
     def __init__(self, config: ModelConfig, engine: Any, main: SchedulerMain) -> None:
-        self.info = _describe(config, engine)
+        self.info = _describe(config, engine.tokenizer_manager, main.read_reports())
         self._engine = engine
         self._manager = engine.tokenizer_manager
         self._main = main
@@ -92,11 +92,9 @@ class SGLangEngine(Engine):
         self._check(request.output)
         prefix = PER_TOKEN_PREFIX if request.output is Feature.EMBED_TOKENS else ""
         pool_input = PoolInput(
-            rid=prefix + next(self._ids),  # pyright: ignore[reportCallIssue]
-            input_ids=request.token_ids,  # pyright: ignore[reportCallIssue]
-            encoding_format="tensor",  # pyright: ignore[reportCallIssue]
-            segment_ids=request.segment_ids,
+            rid=prefix + next(self._ids), input_ids=request.token_ids, encoding_format="tensor"
         )
+        pool_input.segment_ids = request.segment_ids
         with self._translating_errors():
             (reply,) = [reply async for reply in self._manager.generate_request(pool_input)]
             result = reply["embedding"].float()
@@ -183,14 +181,12 @@ class SGLangEngine(Engine):
             state.event.set()
 
 
-def _describe(config: ModelConfig, engine: Any) -> EngineInfo:
-    manager = engine.tokenizer_manager
-    scheduler = engine._scheduler_init_result.scheduler_infos[0]
+def _describe(config: ModelConfig, manager: Any, ranks: list[RankReport]) -> EngineInfo:
     generates = config.checkpoint.task == "generate"
     features = FEATURES[config.checkpoint.task].copy()
     if generates:
         features |= media_features(manager)
-        if config.settings.enable_prompt_embeds and scheduler["has_embedding_layer"]:
+        if config.settings.enable_prompt_embeds and ranks[0].has_embedding_layer:
             features.add(Feature.INPUT_EMBEDDINGS)
         if get_spec().speculative_algorithm:
             features.remove(Feature.MIN_P)
@@ -202,7 +198,10 @@ def _describe(config: ModelConfig, engine: Any) -> EngineInfo:
         hidden_size=manager.model_config.hidden_size,
         device=get_device().device,
         dtype=str(manager.model_config.dtype).removeprefix("torch."),
-        memory=scheduler["memory"],
+        memory={
+            "weights": sum(rank.weight_bytes for rank in ranks),
+            "kv_cache": sum(rank.kv_cache_bytes for rank in ranks),
+        },
     )
 
 

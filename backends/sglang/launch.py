@@ -8,7 +8,6 @@ import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,11 @@ from sglang.srt.utils import kill_process_tree
 
 from ...common.context import clamp_max_tokens
 from ...common.errors import LoadError
-from .media import use_generic_processor
+from .media import correct_processors
 from .patching import overrides_only
 from .scheduler import SchedulerMain
 
 
-@dataclass
 class PoolInput(EmbeddingReqInput):
     """SGLang takes segment ids only from text that it has tokenized itself."""
 
@@ -77,7 +75,7 @@ def launch(server_args: Any, main: SchedulerMain) -> Engine:
         def _launch_detokenizer_subprocesses(cls, **_: Any) -> tuple[list[Any], list[str]]:
             return [], []  # The core detokenizes.
 
-    use_generic_processor()
+    correct_processors(main.checkpoint.hf_config.get("model_type"))
     try:
         with _keeping_loggers(server_args.log_level), _temporary_files_in(str(main.scratch_dir)):
             engine = GuestEngine(server_args=server_args)

@@ -4,7 +4,7 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -16,7 +16,7 @@ from transformers.video_utils import VideoMetadata
 
 from ...common.engine import Feature, Media
 from ...common.errors import Unsupported
-from .patching import overrides_only
+from .patching import around, overrides_only
 
 
 @overrides_only
@@ -35,8 +35,18 @@ class GenericProcessor(transformers_auto.TransformersAutoMultimodalProcessor):
         return self._processor(text=text, add_special_tokens=False, return_tensors="pt", **inputs)
 
 
-def use_generic_processor() -> None:
+def correct_processors(model_type: str | None) -> None:
     transformers_auto.TransformersAutoMultimodalProcessor = GenericProcessor
+    if model_type == "qwen2_5_vl":
+        from sglang.srt.multimodal.processors import qwen_vl
+
+        around(qwen_vl, "_get_processor_video_config")(_with_frame_rate)
+
+
+def _with_frame_rate(get_config: Callable[..., Any], config: Any, metadata: Any) -> Any:
+    """SGLang drops the rate for Qwen2.5-VL, whose positions then assume 24 frames a second."""
+    config = get_config(config, metadata)
+    return None if config is None else config | {"video_metadata": metadata}
 
 
 def media_features(manager: Any) -> set[Feature]:

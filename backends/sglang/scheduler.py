@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from sglang.srt.configs.model_config import ModelImpl
 from sglang.srt.managers import tp_worker
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
@@ -24,9 +25,18 @@ from .settings import is_single_node
 GIB = 2**30
 
 
+class RankReport(msgspec.Struct, frozen=True):
+    has_embedding_layer: bool
+    weight_bytes: int
+    kv_cache_bytes: int
+
+
 @dataclass(frozen=True, slots=True)
 class SchedulerMain:
-    """Pickled to every rank, and called there."""
+    """Pickled to every rank, and called there.
+
+    Ranks report back through files, since under data parallelism their pipe ends at a controller.
+    """
 
     checkpoint: Checkpoint
     scratch_dir: Path
@@ -41,6 +51,10 @@ class SchedulerMain:
             os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{rendezvous}")
         run_scheduler_process(server_args, port_args, *args, **kwargs)
 
+    def read_reports(self) -> list[RankReport]:
+        files = self.scratch_dir.glob("rank-*.json")
+        return [msgspec.json.decode(file.read_bytes(), type=RankReport) for file in files]
+
     def read_failure(self) -> str | None:
         """Why the first rank to fail did so. SGLang itself only logs it."""
         return self._failure_file.read_text() if self._failure_file.exists() else None
@@ -54,7 +68,7 @@ class SchedulerMain:
         around(Scheduler, "run_event_loop")(self._record_failure)
         around(Scheduler, "init_ipc_channels")(_bypass_the_detokenizer)
         around(Scheduler, "init_output_streamer")(_bypass_the_detokenizer)
-        around(Scheduler, "get_init_info")(_describe)
+        around(Scheduler, "get_init_info")(self._report)
         around(tp_worker, "get_request_length_limits")(self._use_the_whole_context)
         if self.checkpoint.task == "generate":
             correct_generation(self.checkpoint.eos_token_ids)
@@ -75,6 +89,16 @@ class SchedulerMain:
         if self.checkpoint.task != "generate":
             return total, total
         return total, total - 1 - kwargs["num_reserved_tokens"] - kwargs["dllm_block_size"]
+
+    def _report(self, get_init_info: Callable[..., Any], scheduler: Scheduler) -> Any:
+        model = scheduler.tp_worker.model_runner.model
+        report = RankReport(
+            has_embedding_layer=hasattr(model, "get_input_embeddings"),
+            weight_bytes=sum(weight.nbytes for weight in model.parameters()),
+            kv_cache_bytes=int(scheduler.token_to_kv_pool_allocator.get_kvcache().mem_usage * GIB),
+        )
+        (self.scratch_dir / f"rank-{os.getpid()}.json").write_bytes(msgspec.json.encode(report))
+        return get_init_info(scheduler)
 
     def _record_failure(self, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with self._recording_failure():
@@ -106,14 +130,3 @@ def _prefill_generic_media_alone(run: Callable[..., None], scheduler: Scheduler)
     if config.is_multimodal and get_resolved_model_impl(config) == ModelImpl.TRANSFORMERS:
         get_context().override("enginebay", prefill_max_requests=1)
     run(scheduler)
-
-
-def _describe(get_info: Callable[..., dict[str, Any]], scheduler: Scheduler) -> dict[str, Any]:
-    model = scheduler.tp_worker.model_runner.model
-    return get_info(scheduler) | {
-        "has_embedding_layer": hasattr(model, "get_input_embeddings"),
-        "memory": {
-            "weights": sum(weight.nbytes for weight in model.parameters()),
-            "kv_cache": int(scheduler.token_to_kv_pool_allocator.get_kvcache().mem_usage * GIB),
-        },
-    }
