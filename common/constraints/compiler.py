@@ -165,5 +165,7 @@ def _vocabulary(hf_tokenizer: Any, eos_token_ids: list[int]) -> tuple[LLTokenize
 
 def _cause(error: str) -> str:
     """llguidance's message, without its excerpt of a grammar that the user never wrote."""
+    if error.startswith("NoExtension"):
+        return "no text satisfies it"
     message = re.split(r"\n\s*\d+ \| |\n<", error, maxsplit=1)[0]
     return " ".join(_POSITION.sub("", message).split())[:400]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from ..errors import InvalidRequest
-from .grammar import SpecialTokens
+from .grammar import MAX_REPEATS, SpecialTokens
 from .schemas import MAX_NESTING
 
 Kind = Literal["text", "class", "token", "rule", "sequence", "choice", "repeat"]
@@ -123,6 +123,8 @@ class Gbnf:
             while bounds := self._bounds():
                 item = self.node("repeat", item, low=bounds[0], high=bounds[1])
             items.append(item)
+        if len(items) > MAX_REPEATS:
+            self._fail(f"a sequence has more than {MAX_REPEATS} items")
         return self.node("sequence", *items)
 
     def _item(self, depth: int) -> Node:

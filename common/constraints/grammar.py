@@ -20,6 +20,8 @@ from ..errors import InvalidRequest
 
 # llguidance compiles rules recursively, and overflows an 8 MiB stack between 1,000 and 4,000 deep.
 MAX_RULE_DEPTH = 400
+# Its time is quadratic in a run of optional items: 30,000 of them take 17 seconds.
+MAX_REPEATS = 4096
 
 # Blank space is bounded through the separators: before 1.8, a bound in whitespace_pattern has no
 # effect. With nothing to skip, JSON also shares a lexer with the rules around it.
@@ -41,6 +43,8 @@ def quoted(text: str) -> Expr:
 
 
 def regex(pattern: str, ascii_classes: str = "d") -> Expr:
+    if pattern.count("?") + pattern.count("*") + pattern.count("{") > MAX_REPEATS:
+        raise InvalidRequest(f"the regex has more than {MAX_REPEATS} repetitions; shorten it")
     return Expr(f"/{regex_to_lark(pattern, ascii_classes)}/") if pattern else EMPTY
 
 
@@ -150,7 +154,7 @@ _LARK_TOKEN = re.compile(
     r"""
     "(?:\\.|[^"\\\n])*+" | (?:\#|//).* | /(?:\\.|[^/\\])++/ | <[^<>\s]++>
     | (?P<defines> ^[ \t]*+[?!]*+(?P<rule>[\w-]++)(?:::_)?[ \t]*+(?:\[[^\n]*?\])?[ \t]*+:(?!:) )
-    | (?P<name> [\w-]++ )
+    | (?P<name> [\w-]++ ) | (?P<opens> [(\[] ) | (?P<closes> [)\]] )
     """,
     re.VERBOSE | re.MULTILINE,
 )
@@ -158,21 +162,24 @@ _LARK_TOKEN = re.compile(
 
 def check_depth(lark: str) -> None:
     """Refuses a chain of rules long enough to overflow llguidance's stack and end the process."""
-    uses: dict[str, list[str]] = {}
-    current: list[str] = []
+    uses: dict[str, list[tuple[str, int]]] = {}
+    current: list[tuple[str, int]] = []
+    level = 1  # a group takes as much stack as a rule
     for token in _LARK_TOKEN.finditer(lark):
         if token["defines"]:
-            current = uses.setdefault(token["rule"], [])
+            current, level = uses.setdefault(token["rule"], []), 1
         elif token["name"]:
-            current.append(token["name"])
+            current.append((token["name"], level))
+        else:
+            level = max(1, level + bool(token["opens"]) - bool(token["closes"]))
 
     heights: dict[str, int] = {}
 
     def height(name: str, depth: int) -> int:
         if name in uses and name not in heights and depth <= MAX_RULE_DEPTH:
             heights[name] = 0
-            for used in uses[name]:
-                heights[name] = max(heights[name], 1 + height(used, depth + 1))
+            for used, step in uses[name]:
+                heights[name] = max(heights[name], step + height(used, depth + step))
         if depth + heights.get(name, 0) > MAX_RULE_DEPTH:
             raise InvalidRequest(f"the grammar nests rules over {MAX_RULE_DEPTH} deep; flatten it")
         return heights.get(name, 0)

@@ -1,6 +1,7 @@
 """JSON Schema, as far as grammars need to look inside one. llguidance does the rest."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..parsing.schema import allowed_types, resolve
 Schema = dict[str, Any]
 
 MAX_NESTING = 64
+_MAX_DEPTH = 400
 _MAX_BRANCHES = 256
 
 _SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
@@ -76,21 +78,21 @@ def _rewrite(schema: Any, edit: Callable[[Schema], Schema]) -> Any:
 def _target(root: Any, reference: Any) -> Any:
     if (target := resolve(root, reference)) is None:
         raise InvalidRequest(
-            f"$ref {str(reference)[:100]!r} does not point into the schema, and remote references "
-            "are never fetched; put the definition under $defs"
+            f"$ref {str(reference)[:100]!r} is not a path into the schema, and remote references "
+            "are never fetched; put the definition under $defs and refer to #/$defs/NAME"
         )
     return target
 
 
 def whole(schema: Any) -> Schema:
     """A user's schema, ready for llguidance."""
+    return standalone(schema, schema)
 
-    def check(node: Schema) -> Schema:
-        if "$ref" in node and not str(node["$ref"]).startswith("#"):
-            _target(schema, node["$ref"])
-        return node
 
-    return _rewrite(as_schema(schema), check)
+def check_embedded(lark: str) -> None:
+    """Applies the checks of `whole` to each schema in a user's Lark grammar."""
+    for found in re.finditer(r"%json\s*(?=\{\s*\")", lark):
+        whole(json.JSONDecoder().raw_decode(lark, found.end())[0])
 
 
 def standalone(part: Any, root: Any) -> Schema:
@@ -110,7 +112,27 @@ def standalone(part: Any, root: Any) -> Schema:
     result = _rewrite(as_schema(part), localize)
     for name, target in pending:  # grows as definitions turn out to need others
         result.setdefault("$defs", {})[name] = _rewrite(target, localize)
+    _check_reference_depth(result)
     return result
+
+
+def _check_reference_depth(schema: Schema) -> None:
+    """llguidance follows references recursively, and a long chain of them ends the process."""
+    heights: dict[int, int] = {}
+
+    def height(node: Any, depth: int) -> int:
+        if isinstance(node, dict | list) and id(node) not in heights and depth <= _MAX_DEPTH:
+            heights[id(node)] = 0
+            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+                target = resolve(schema, child) if key == "$ref" else None
+                heights[id(node)] = max(heights[id(node)], 1 + height(target or child, depth + 1))
+        if depth + heights.get(id(node), 0) > _MAX_DEPTH:
+            raise InvalidRequest(
+                f"through $ref, the schema is nested over {_MAX_DEPTH} levels deep"
+            )
+        return heights.get(id(node), 0)
+
+    height(schema, 0)
 
 
 def rules_of(branch: Schema) -> set[str]:

@@ -55,6 +55,8 @@ class Turn:
 
 
 def write_turn(grammar: Grammar, turn: Turn) -> str:
+    if turn.constraint and turn.constraint.kind == "lark":
+        schemas.check_embedded(turn.constraint.source)
     if turn.opening.has_channels:
         return grammar.render(_channels(grammar, turn))
     if turn.opening == Opening() and turn.constraint and not turn.tool_format:

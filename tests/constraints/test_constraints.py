@@ -220,6 +220,12 @@ def test_structural_tags(words):
     check(compiled("structural_tag", legacy, words), ["a", f"a{call}b"], [begin], words)
 
 
+REFERENCES = {
+    "$ref": "#/$defs/0",
+    "$defs": {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(5000)} | {"5000": {}},
+}
+
+
 def chain(rule, length=5000):
     return "\n".join(rule.format(i, i + 1) for i in range(length))
 
@@ -237,6 +243,7 @@ def chain(rule, length=5000):
         ("gbnf", 'root ::= "a"' + "?" * 5000, "nested"),
         ("gbnf", "root ::= r0\n" + chain('r{} ::= "a" r{}') + '\nr5000 ::= "b"', "nested"),
         ("lark", "start: r0\n" + chain('r{}: "a" r{}') + '\nr5000: "b"', "deep"),
+        ("lark", "start: r0\n" + chain("r{}: " + "(" * 25 + "r{}" + ")?" * 25, 390), "deep"),
         ("lark", "start: missing", "missing"),
         ("regex", "(", "regex"),
         ("regex", "(" * 5000 + ")" * 5000, "regex"),
@@ -248,6 +255,10 @@ def chain(rule, length=5000):
         ("json_schema", "[" * 100_000, "nested"),
         ("json_schema", {"properties": {"a": {"$ref": "other.json"}}}, "other.json"),
         ("json_schema", {"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ("json_schema", REFERENCES, "400 levels"),
+        ("lark", f"start: %json {json.dumps(REFERENCES)}", "400 levels"),
+        ("json_schema", {"$ref": "#"}, "no text satisfies"),
+        ("regex", "a?b?" * 5000, "repetitions"),
         ("structural_tag", {"triggers": []}, "structures"),
         ("structural_tag", {"format": {"type": "dispatch"}}, "dispatch"),
         ("structural_tag", {"format": 7}, "malformed"),

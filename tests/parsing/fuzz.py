@@ -57,5 +57,5 @@ if __name__ == "__main__":
     import atheris
 
     atheris.instrument_all()
-    atheris.Setup([sys.argv[0], "-max_len=48", *sys.argv[1:]], run_one)
+    atheris.Setup([sys.argv[0], "-max_len=32", "-len_control=0", *sys.argv[1:]], run_one)
     atheris.Fuzz()
