@@ -1,0 +1,7 @@
+# A cross-encoder for /v1/rerank.
+name: ranker
+backend: enginebay-vllm
+reranking: true
+known_usecases: [rerank]
+parameters:
+  model: cross-encoder/ms-marco-MiniLM-L6-v2
