@@ -50,6 +50,7 @@ lint: $(DEV) ## Run ruff on all code and pyright on the source
 
 proto: ## Regenerate the protobuf stubs
 	$(WITH_UV) $(PROTOC) -I . --python_out services/localai --pyi_out services/localai backend.proto
+	$(WITH_UV) $(PROTOC) -I . --python_out . --pyi_out . services/completion/completion.proto
 
 check-proto: proto ## Fail if the committed stubs are stale
 	git diff --exit-code -- '*_pb2.py' '*_pb2.pyi'

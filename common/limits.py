@@ -23,9 +23,11 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_image_pixels: int = 64_000_000
     max_media_bytes: int = 1024 * MIB
     max_video_frames: int = 32
+    max_video_pixels: int = 50_000_000_000
     max_stop_strings: int = 256
     max_top_logprobs: int = 20
     max_choices: int = 128
+    max_embedding_inputs: int = 2048
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Self:

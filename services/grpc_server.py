@@ -5,6 +5,7 @@ from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from ..common.grpc_auth import TokenInterceptor
+from .completion.service import add_completion
 from .config import Address, ServerConfig
 from .health import HealthReporter
 from .host import ModelHost
@@ -65,6 +66,7 @@ def _add_services(server: grpc.aio.Server, config: ServerConfig, host: ModelHost
     # These peers send no token, so their port is open; and whoever can load a model can run code.
     is_model_fixed = (config.router or config.encoder) and not config.token
     services = [add_backend(server, host, is_model_fixed=is_model_fixed)]
+    services.append(add_completion(server, host))
     if config.router:
         from .router.service import add_router
 
