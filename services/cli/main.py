@@ -10,7 +10,7 @@ import typer
 
 from .arguments import ENGINE_VARIABLE, current_engine
 
-COMMANDS = ("serve", "chat", "parse", "register", "doctor")
+COMMANDS = ("serve", "chat", "parse", "register", "doctor", "bench")
 HELP = """One LocalAI backend for transformers, vLLM, SGLang and TensorRT-LLM.
 
 With no command, the arguments are those of `serve`. `--engine NAME` goes with any command.

@@ -1,0 +1,1 @@
+"""A load generator for any LocalAI backend and any OpenAI server."""
