@@ -19,7 +19,7 @@ KIMI_ID = re.compile(r"functions\..+:\d+")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
     has_developer_role: bool = False
-    system: Literal["anywhere", "first", "never"] = "anywhere"
+    system: Literal["anywhere", "first", "in_first_question", "in_last_question"] = "anywhere"
     content_as_parts: bool = False
     calls: Literal["mapping", "string", "in_content"] = "mapping"
     """How a past call's arguments are passed, or that the template has no place for calls."""
@@ -42,9 +42,12 @@ def _place_system(messages: Sequence[Message], dialect: Dialect) -> Sequence[Mes
     others = [m for m in messages if m.role not in ("system", "developer")]
     if dialect.system == "first":
         return [Message(instructions[0].role, text), *others]
-    if others and others[0].role == "user":
-        return [replace(others[0], content=(f"{text}\n\n", *others[0].parts)), *others[1:]]
-    return [Message("user", text), *others]
+    questions = [index for index, message in enumerate(others) if message.role == "user"]
+    if not questions:
+        return [Message("user", text), *others]
+    index = questions[0 if dialect.system == "in_first_question" else -1]
+    others[index] = replace(others[index], content=(f"{text}\n\n", *others[index].parts))
+    return others
 
 
 def _link_results(messages: Sequence[Message], dialect: Dialect) -> list[Message]:

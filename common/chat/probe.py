@@ -33,21 +33,21 @@ TOOL: Tool = {
 
 
 def probe_dialect(source: str, render: Render) -> Dialect:
-    dialect = Dialect(
-        has_developer_role="'developer'" in source or '"developer"' in source,
-        call_ids="mistral"
-        if "[TOOL_CALLS]" in source
-        else "kimi"
-        if "<|tool_call_argument_begin|>" in source
-        else "any",
-    )
+    dialect = Dialect()
+    if "[TOOL_CALLS]" in source:
+        dialect = Dialect(call_ids="mistral")
+    elif "<|tool_call_argument_begin|>" in source:
+        dialect = Dialect(call_ids="kimi")
     if QUESTION.text not in _attempt(render, [QUESTION], dialect):
         dialect = replace(dialect, content_as_parts=True)
-    if SYSTEM.text not in _attempt(render, [SYSTEM, QUESTION], dialect):
-        dialect = replace(dialect, system="never")
-    elif SYSTEM.text not in _attempt(render, [QUESTION, ANSWER, SYSTEM, QUESTION], dialect):
-        dialect = replace(dialect, system="first")
-    return _probe_calls(render, dialect)
+    # A template that prints any role as it is would pass the probe alone.
+    if "'developer'" in source or '"developer"' in source:
+        candidate = replace(dialect, has_developer_role=True)
+        if SYSTEM.text in _attempt(
+            render, [replace(SYSTEM, role="developer"), QUESTION], candidate
+        ):
+            dialect = candidate
+    return _probe_system(render, _probe_calls(render, dialect))
 
 
 def probe_shows_tools(render: Render, dialect: Dialect) -> bool:
@@ -60,6 +60,18 @@ def probe_placeholder(render: Render, dialect: Dialect, modality: Modality) -> s
     between = _attempt(render, [message], dialect).partition("probe-before")[2]
     placeholder = between.rpartition("probe-after")[0].strip()
     return "" if "'type'" in placeholder else placeholder  # A text-only template prints the list.
+
+
+def _probe_system(render: Render, dialect: Dialect) -> Dialect:
+    if SYSTEM.text not in _attempt(render, [SYSTEM, QUESTION], dialect):
+        return replace(dialect, system="in_first_question")
+    # Mistral Nemo puts it in the last question, and loses it once a call follows that.
+    after_call = _attempt(render, [SYSTEM, QUESTION, CALL, RESULT], dialect)
+    if after_call and SYSTEM.text not in after_call:
+        return replace(dialect, system="in_last_question")
+    if SYSTEM.text not in _attempt(render, [QUESTION, ANSWER, SYSTEM, QUESTION], dialect):
+        return replace(dialect, system="first")
+    return dialect
 
 
 def _probe_calls(render: Render, dialect: Dialect) -> Dialect:
