@@ -31,7 +31,9 @@ test-slow: $(DEV) ## Run the opt-in tests, which load further models
 
 engine-envs: ## Build CPU test environments for vLLM and SGLang, unless they are installed
 	$(WITH_UV) for engine in $(ENGINES); do \
-		[[ -e .venvs/$$engine ]] || tests/engines/$$engine/build-env.sh .venvs/$$engine || exit; \
+		[[ -e .venvs/$$engine ]] && continue; \
+		tests/engines/$$engine/build-env.sh .venvs/$$engine || exit; \
+		touch .venvs/$$engine/test-build; \
 	done
 
 test-engines: $(DEV) engine-envs ## Run the conformance suite on vLLM and SGLang (ENGINES=vllm for one)

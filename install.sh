@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Makes .venvs/<engine>/, the environment that run.sh uses. Safe to run again.
 set -euo pipefail
+unset VIRTUAL_ENV
 
 usage() {
   cat <<'USAGE'
@@ -66,10 +67,12 @@ install_engine() {
   [[ $engine == trtllm ]] && wanted=3.12  # The only Python that both it and Enginebay support.
   [[ -f backends/$engine/overrides.txt ]] && flags+=(--override "backends/$engine/overrides.txt")
   [[ -e $environment/external ]] && rm -r "$environment"
-  [[ -e $environment/enginebay.env && -e $environment/pyvenv.cfg && $engine != transformers ]] &&
-    say "Keeping $environment/enginebay.env; delete it if it belongs to a CPU test build"
+  [[ -e $environment/test-build ]] &&
+    fail "$environment is a CPU build for tests; delete it to install the official $engine"
   if [[ ! -x $environment/bin/python ]]; then
     say "Creating $environment"
+    # A half-made environment would pass for an installation.
+    trap 'rm -rf "$environment"' EXIT
     uv venv --quiet --clear --python "$wanted" "$environment"
   fi
   if [[ $engine == transformers && $(uname) == Linux && ! -e $environment/bin/torchrun ]]; then
@@ -78,6 +81,7 @@ install_engine() {
   say "Installing Enginebay and $engine"
   install --python "$environment" -r "$requirements" --editable . \
     ${flags[@]+"${flags[@]}"} ${extras[@]+"${extras[@]}"}
+  trap - EXIT
 }
 
 adopt_environment() {

@@ -1,5 +1,6 @@
 """What the process has done: Prometheus metrics, and one log line for each request."""
 
+import asyncio
 import logging
 import time
 from types import TracebackType
@@ -21,6 +22,8 @@ REQUESTS = Counter(
 )
 WAITING = Gauge("enginebay_requests_waiting", "Requests with no output yet.", registry=REGISTRY)
 RUNNING = Gauge("enginebay_requests_running", "Requests that are generating.", registry=REGISTRY)
+TASKS = Gauge("enginebay_asyncio_tasks", "Tasks on the front's event loop.", registry=REGISTRY)
+TASKS.set_function(lambda: len(asyncio.all_tasks()))
 PROMPT_TOKENS = Counter("enginebay_prompt_tokens", "Prompt tokens.", registry=REGISTRY)
 CACHED_TOKENS = Counter(
     "enginebay_cached_tokens", "Prompt tokens found in the prefix cache.", registry=REGISTRY

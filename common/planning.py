@@ -12,6 +12,7 @@ from .context import clamp_max_tokens
 from .decoding import SequenceDecoder
 from .engine import EngineInfo, Feature, GenerateRequest, Sampling
 from .errors import InvalidRequest
+from .json_input import read_json
 from .parsing import starts_in_reasoning
 from .prompting import EncodedPrompt, PromptEncoder
 from .request import BASE_MODEL, Request
@@ -83,6 +84,8 @@ class Planner:
     def _compile_grammar(self, request: Request, prompt: str) -> str | None:
         if not (request.constraint or request.tools or request.tool_choice.mode != "auto"):
             return None
+        if request.constraint and request.constraint.kind in ("json_schema", "structural_tag"):
+            read_json(request.constraint.source, "the grammar's JSON", self._config.limits)
         # Raw text is constrained from its first token, unless the prompt left a thought open.
         may_think = _is_parsed(request) or starts_in_reasoning(
             self._codec.formats.reasoning, prompt

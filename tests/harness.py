@@ -105,6 +105,9 @@ class Server(BackendClient):
         engine_args = json.dumps(engine_args) if engine_args else ""
         self.load(pb.ModelOptions(Model=model, EngineArgs=engine_args, **fields))
 
+    def future(self, method, request):
+        return getattr(self._stub, method).future(request, metadata=self.metadata)
+
     def predict(self, options):
         return Answer([self.call("Predict", options)])
 

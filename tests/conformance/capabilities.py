@@ -8,6 +8,6 @@ from enginebay.common.engine import Feature
 LACKS = {
     "transformers": set(),
     "vllm": {Feature.TYPICAL_P, Feature.REPETITION_WINDOW},
-    "sglang": {Feature.TYPICAL_P, Feature.REPETITION_WINDOW},
+    "sglang": {Feature.TYPICAL_P},
     "trtllm": {Feature.TYPICAL_P, Feature.REPETITION_WINDOW},
 }

@@ -1,0 +1,195 @@
+"""A seeded, time-boxed mix of good, bad and cancelled requests: `python -m tests.soak --help`.
+
+It fails on a wrong or crossed reply, on a leaked task, slot or descriptor, and on memory that
+grows more than 5% after warm-up.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import sys
+import time
+import urllib.request
+from collections import Counter
+
+import grpc
+import psutil
+
+from enginebay.services.localai.client import CHANNEL_OPTIONS, SERVICE, free_address
+from enginebay.services.rpc import Stub
+from tests.checkpoints import GRANITE, SMOLLM, fetch
+from tests.harness import WEATHER, Answer, Code, chat, raw, run_server, script, wait_until
+
+WARM_UP = 0.2
+MAX_GROWTH = 0.05
+# The real engine gets a cache of just one context, so it preempts often and a lost block shows.
+CONTEXT = 1024
+KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
+BAD_REQUESTS = (
+    raw("Hi", LogitBias='{"9999999": 1}'),
+    raw("Hi", Grammar="root ::= ("),
+    raw("Hi", Temperature=float("nan")),
+    raw(" word" * 2 * CONTEXT),
+    raw(""),
+    chat("Hi", Tools="[{"),
+    chat("Hi", Images=["not an image"]),
+)
+
+
+def summary(answer):
+    return answer.message or answer.content, answer.reasoning, answer.calls
+
+
+class ScriptedWork:
+    """Every request has an answer of its own, so a crossed reply cannot pass."""
+
+    concurrency = 32
+
+    def __init__(self, server):
+        options = ["reasoning_format:think"]
+        server.load_model(fetch(GRANITE, weights=False), MaxModelLen=CONTEXT, Options=options)
+        self.failing = raw(script("Half", fault="error"))
+
+    def good(self, rng):
+        text = " ".join(f"é{rng.getrandbits(20)}" for _ in range(rng.randint(1, 6)))
+        call = json.dumps({"name": "get_weather", "arguments": {"city": text}})
+        return rng.choice(
+            [
+                (raw(script(text)), (text, "", [])),
+                (raw(script(f"{text}STOP more"), StopPrompts=["STOP"]), (text, "", [])),
+                (chat(script(f"<think>{text}</think>{text}")), (text, text, [])),
+                (
+                    chat(script(f"<tool_call>{call}</tool_call>"), tools=[WEATHER]),
+                    ("", "", [("get_weather", {"city": text})]),
+                ),
+            ]
+        )
+
+    def endless(self, rng):
+        return raw(script(" a", repeat=CONTEXT, interval=0.01))
+
+
+class RealWork:
+    """Each request must give, in the crowd, what it gave alone."""
+
+    concurrency = 12
+    failing = None
+
+    def __init__(self, server):
+        engine_args = {"kv_cache_memory_bytes": CONTEXT * KV_BYTES_PER_TOKEN}
+        server.load_model(fetch(SMOLLM), engine_args, MaxModelLen=CONTEXT, DType="float32")
+        topics = ["cats", "rain", "music", "bread", "Rome", "chess"]
+        requests = [
+            options
+            for index, topic in enumerate(topics)
+            for options in (
+                chat(f"Tell me about {topic}.", Tokens=4 + 3 * index),
+                raw(f"I like {topic}. " * 8 * index + "Why?", Tokens=8, Logprobs=2, TopLogprobs=2),
+                raw(f"A word on {topic}:", Tokens=10, Temperature=0.8, TopK=20, Seed=index),
+                raw(f"Do you like {topic}?", Grammar='root ::= " " ("yes" | "no") [.!]'),
+            )
+        ]
+        self._known = [(options, summary(server.predict(options))) for options in requests]
+
+    def good(self, rng):
+        return rng.choice(self._known)
+
+    def endless(self, rng):
+        return raw(f"{rng.getrandbits(64)} " * rng.randint(1, 6), IgnoreEOS=True)
+
+
+async def send_one(stub, work, rng):
+    """Returns the kind of request that it was; raises if the reply was wrong."""
+    kind = rng.choices(["unary", "stream", "bad", "cancelled", "failing"], [35, 35, 14, 14, 2])[0]
+    if kind == "cancelled":
+        call = stub.PredictStream(work.endless(rng))
+        await (call.read() if rng.random() < 0.5 else asyncio.sleep(rng.random() / 100))
+        call.cancel()
+    elif kind in ("bad", "failing"):
+        fails = kind == "failing" and work.failing
+        call = stub.Predict(work.failing if fails else rng.choice(BAD_REQUESTS))
+        assert await call.code() == (Code.INTERNAL if fails else Code.INVALID_ARGUMENT)
+        kind = "failing" if fails else "bad"
+    else:
+        options, expected = work.good(rng)
+        if kind == "unary":
+            replies = [await stub.Predict(options)]
+        else:
+            replies = [reply async for reply in stub.PredictStream(options)]
+        assert summary(Answer(replies)) == expected, (options, replies)
+    return kind
+
+
+async def send_many(address, work, rng, requests, seconds):
+    counts, deadline = Counter(), time.monotonic() + seconds
+    numbers = iter(range(requests))
+
+    async def worker(rng):
+        while time.monotonic() < deadline:
+            # LocalAI opens a connection for each call; a few calls each keeps ports from running out.
+            options = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+            async with grpc.aio.insecure_channel(address, options) as channel:
+                stub = Stub(channel, SERVICE)
+                for _ in range(rng.randint(1, 20)):
+                    if next(numbers, None) is None or time.monotonic() > deadline:
+                        return
+                    counts.update([await send_one(stub, work, rng)])
+
+    await asyncio.gather(*(worker(random.Random(rng.random())) for _ in range(work.concurrency)))
+    return counts
+
+
+def measure(server, http):
+    # This needs every block of the real engine's cache, so it would wait for ever on a lost one.
+    server.call("Predict", raw(" a" * (CONTEXT - 2), Tokens=1), timeout=120)
+    server.wait_for_state("READY", timeout=10)
+    with urllib.request.urlopen(f"http://{http}/metrics") as response:
+        gauges = re.findall(
+            r"^enginebay_(requests_[wr]\w+|asyncio_tasks) (\S+)", response.read().decode(), re.M
+        )
+    processes = [psutil.Process(server.process.pid), *server.descendants()]
+    counts = {name: float(value) for name, value in gauges}
+    assert len(counts) == 3
+    counts["descriptors"] = sum(process.num_fds() for process in processes)
+    return counts, sum(process.memory_info().rss for process in processes)
+
+
+def soak(engine, requests, seconds, seed=0):
+    rng, http = random.Random(seed), free_address()
+    with run_server("--http", http, "--log-level=warning", engine=engine) as server:
+        work = (ScriptedWork if engine == "scripted" else RealWork)(server)
+
+        def run(share):
+            size = round(requests * share), seconds * share
+            return asyncio.run(send_many(server.address, work, rng, *size))
+
+        started_at = time.monotonic()
+        counts = run(WARM_UP)
+        before, warm_memory = measure(server, http)
+        counts += run(1 - WARM_UP)
+        # Connections take a moment to close.
+        wait_until(lambda: all(n <= before[key] for key, n in measure(server, http)[0].items()), 10)
+        after, memory = measure(server, http)
+        assert "Traceback" not in server.log
+    assert after["requests_waiting"] == after["requests_running"] == 0
+    report = {
+        "requests": counts.total(),
+        **counts,
+        "seconds": round(time.monotonic() - started_at),
+        "after_warm_up": before | {"megabytes": round(warm_memory / 1e6)},
+        "at_the_end": after | {"megabytes": round(memory / 1e6)},
+    }
+    assert memory <= warm_memory * (1 + MAX_GROWTH), report
+    return report
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=["scripted", "transformers"], default="scripted")
+    parser.add_argument("--requests", type=int, default=10**7)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    json.dump(soak(args.engine, args.requests, args.minutes * 60, args.seed), sys.stdout, indent=2)
