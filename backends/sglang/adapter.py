@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import sglang
 from fastapi import HTTPException
 from msgspec.structs import replace
 from sglang.srt.managers.embed_types import PositionalEmbeds
 from sglang.srt.managers.io_struct import GenerateReqInput
-from sglang.srt.runtime_context import get_device, get_disagg, get_spec
+from sglang.srt.runtime_context import get_device, get_spec
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, PoolRequest, Step
 from ...common.errors import EnginebayError, EngineDead, EngineError, Unsupported
 from ...common.tensor import Tensor
 from ..tensors import from_torch, to_torch
+from ..versions import installed_version
 from .errors import from_status
 from .generation import Penalties
 from .launch import PoolInput, launch
@@ -63,7 +63,6 @@ class SGLangEngine(Engine):
         self._engine = engine
         self._manager = engine.tokenizer_manager
         self._main = main
-        self._has_remote_encoder = get_disagg().language_only
         # SGLang aborts by prefix, so all ids have one length.
         self._ids = (f"{number:016x}" for number in itertools.count())
 
@@ -121,7 +120,7 @@ class SGLangEngine(Engine):
             prompt = {"input_ids": token_ids, "positional_embed_overrides": rows}
         elif request.media:
             prompt = {"text": request.text} | await asyncio.to_thread(
-                media_fields, request.media, self._manager.mm_processor, self._has_remote_encoder
+                media_fields, request.media, self._manager.mm_processor
             )
         return GenerateReqInput(
             rid=next(self._ids),
@@ -191,7 +190,7 @@ def _describe(config: ModelConfig, manager: Any, ranks: list[RankReport]) -> Eng
         if get_spec().speculative_algorithm:
             features.remove(Feature.MIN_P)
     return EngineInfo(
-        version=sglang.__version__,
+        version=installed_version("sglang") or "unknown",
         features=frozenset(features),
         context_length=manager.max_req_input_len + (1 if generates else 0),
         vocab_size=manager.model_config.vocab_size,

@@ -11,8 +11,9 @@ from typing import Any
 import av
 import soundfile
 from PIL import Image
+from sglang.srt.environ import envs
 from sglang.srt.multimodal.processors import transformers_auto
-from transformers.video_utils import VideoMetadata
+from sglang.srt.runtime_context import get_disagg
 
 from ...common.engine import Feature, Media
 from ...common.errors import Unsupported
@@ -21,18 +22,16 @@ from .patching import around, overrides_only
 
 @overrides_only
 class GenericProcessor(transformers_auto.TransformersAutoMultimodalProcessor):
-    """For models on SGLang's transformers fallback, whose processor takes no settings or video."""
+    """For models on SGLang's transformers fallback, whose own processor drops the settings."""
 
-    def _apply_hf_processor(self, text: str, images: Any = None, videos: Any = None) -> Any:
-        inputs: dict[str, Any] = {}
-        if images:
-            inputs |= {"images": images, "images_kwargs": dict(self.image_config)}
-        if videos:
-            # The core has already chosen the frames.
-            kwargs = {"do_sample_frames": False, "video_metadata": [list(map(_metadata, videos))]}
-            frames = [video.data.to_numpy().copy() for video in videos]
-            inputs |= {"videos": [frames], "videos_kwargs": self.video_config | kwargs}
-        return self._processor(text=text, add_special_tokens=False, return_tensors="pt", **inputs)
+    def _apply_hf_processor(self, text: str, images: Any = None, videos: None = None) -> Any:
+        return self._processor(
+            text=text,
+            images=images,
+            images_kwargs=dict(self.image_config),
+            add_special_tokens=False,
+            return_tensors="pt",
+        )
 
 
 def correct_processors(model_type: str | None) -> None:
@@ -50,48 +49,43 @@ def _with_frame_rate(get_config: Callable[..., Any], config: Any, metadata: Any)
 
 
 def media_features(manager: Any) -> set[Feature]:
+    """Without `VIDEO`, the core sends a video's frames as images."""
     if manager.mm_processor is None:
         return set()
-    config = manager.model_config
+    config, processor = manager.model_config, manager.processor
+    if get_disagg().language_only and envs.SGLANG_ENCODER_MM_RECEIVER_MODE.get() == "grpc":
+        return {Feature.IMAGE}  # All that the encoder protocol carries.
+    is_generic = isinstance(manager.mm_processor, GenericProcessor)
     offered = {
         Feature.IMAGE: config.is_image_understandable_model
-        or hasattr(manager.processor, "image_processor"),
-        Feature.VIDEO: hasattr(manager.processor, "video_processor"),
+        or hasattr(processor, "image_processor"),
+        Feature.VIDEO: hasattr(processor, "video_processor") and not is_generic,
         Feature.AUDIO: config.is_audio_understandable_model,
     }
     return {feature for feature, is_offered in offered.items() if is_offered}
 
 
-def media_fields(media: Sequence[Media], processor: Any, is_remote: bool) -> dict[str, list[Any]]:
+def media_fields(media: Sequence[Media], processor: Any) -> dict[str, list[Any]]:
     """A request's `image_data`, `video_data` and `audio_data`. It may encode, so it is slow."""
-    is_generic = isinstance(processor, GenericProcessor)
     fields = defaultdict(list)
     for item in media:
-        if is_remote:
-            value = _as_data_uri(item)
+        mime_type, encode = ENCODINGS[item.modality]
+        if get_disagg().language_only:  # It forwards strings to its encoders.
+            value = f"data:{mime_type};base64,{base64.b64encode(encode(item)).decode()}"
         elif item.modality == "image":
             value = Image.fromarray(item.data.to_numpy())
-        elif item.modality == "video":
-            value = item if is_generic else _encode_video(item)
         else:
-            value = _encode_audio(item)
+            value = encode(item)
         fields[f"{item.modality}_data"].append(value)
-    if is_generic and "audio_data" in fields and len(fields) > 1:
-        raise Unsupported("on SGLang this model takes audio or pictures in a request, not both")
+    if isinstance(processor, GenericProcessor) and len(fields) > 1:
+        raise Unsupported("on SGLang this model takes audio or images in a request, not both")
     return fields
 
 
-def _as_data_uri(item: Media) -> str:
-    """What a language-only engine forwards to its encoders."""
-    if item.modality == "image":
-        file = io.BytesIO()
-        Image.fromarray(item.data.to_numpy()).save(file, "PNG", compress_level=1)
-        kind, data = "image/png", file.getvalue()
-    elif item.modality == "video":
-        kind, data = "video/x-msvideo", _encode_video(item)
-    else:
-        kind, data = "audio/wav", _encode_audio(item)
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+def _encode_image(item: Media) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(item.data.to_numpy()).save(file, "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _encode_video(item: Media) -> bytes:
@@ -114,11 +108,8 @@ def _encode_audio(item: Media) -> bytes:
     return file.getvalue()
 
 
-def _metadata(video: Media) -> VideoMetadata:
-    num_frames = video.data.shape[0]
-    return VideoMetadata(
-        total_num_frames=num_frames,
-        fps=video.rate,
-        duration=num_frames / video.rate,
-        frames_indices=list(range(num_frames)),
-    )
+ENCODINGS = {
+    "image": ("image/png", _encode_image),
+    "video": ("video/x-msvideo", _encode_video),
+    "audio": ("audio/wav", _encode_audio),
+}

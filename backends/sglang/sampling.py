@@ -62,9 +62,9 @@ def read_step(chunk: dict[str, Any], sampling: Sampling, is_first: bool) -> Step
 
 
 def _read_logprobs(meta: dict[str, Any], side: str, num_top: int) -> list[TokenLogprob]:
-    tops = meta[f"{side}_top_logprobs"] if num_top else repeat(None)
+    tops = meta[f"{side}_top_logprobs"] if num_top else repeat([])
     return [
-        TokenLogprob(token_id, logprob, tuple((i, p) for p, i, _ in (top or ())[:num_top]))
+        TokenLogprob(token_id, logprob, tuple((i, p) for p, i, _ in (top or [])[:num_top]))
         for (logprob, token_id, _), top in zip(meta[f"{side}_token_logprobs"], tops, strict=False)
     ]
 

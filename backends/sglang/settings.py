@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...common.config.schema import ModelConfig, Settings
+from ...common.config.schema import Checkpoint, ModelConfig, Settings
 from ...common.errors import LoadError
+from ..imposed import impose
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,6 @@ DEFAULTS = {"host": LOOPBACK, "sleep_on_idle": True, "log_level": "error"}
 # The adapter depends on these, or the core does their job.
 REQUIRED = {
     "incremental_streaming_output": True,
-    "grammar_backend": "llguidance",
     "enable_custom_logit_processor": True,
     "skip_tokenizer_init": False,
     "tokenizer_worker_num": 1,
@@ -45,13 +45,16 @@ HTTP_ONLY = frozenset(
 def translate(config: ModelConfig, engine_args: Mapping[str, Any]) -> dict[str, Any]:
     """`ServerArgs` fields. `engine_args` are those that `select_engine_args` let through."""
     args = DEFAULTS | _from_settings(config.settings) | dict(engine_args)
-    required = REQUIRED | _for_task(config, args)
-    for key, value in engine_args.items():
-        if key in HTTP_ONLY:
-            log.warning("ignoring %r: only SGLang's own HTTP server reads it", key)
-        elif key in required and value != required[key] and key != "json_model_override_args":
-            log.warning("ignoring %r: for this model Enginebay sets it to %r", key, required[key])
-    return args | required
+    for key in sorted(HTTP_ONLY & args.keys()):
+        log.warning("ignoring %r: only SGLang's own HTTP server reads it", key)
+    if config.checkpoint.task in POOLING_TASKS:
+        _check_pooling(config)
+        args.setdefault("context_length", config.checkpoint.window)
+    impose(args, REQUIRED | _for_task(config))
+    overrides = _read_overrides(args.get("json_model_override_args"))
+    return args | {
+        "json_model_override_args": json.dumps(overrides | _overrides(config.checkpoint))
+    }
 
 
 def environment(args: Mapping[str, Any]) -> dict[str, str]:
@@ -104,30 +107,34 @@ def _from_settings(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in args.items() if value is not None}
 
 
-def _for_task(config: ModelConfig, args: Mapping[str, Any]) -> dict[str, Any]:
-    checkpoint = config.checkpoint
-    overrides = _read_overrides(args.get("json_model_override_args"))
-    required = {
-        "model_path": checkpoint.path,
+def _for_task(config: ModelConfig) -> dict[str, Any]:
+    pools = config.checkpoint.task in POOLING_TASKS
+    args = {
+        "model_path": config.checkpoint.path,
         "tokenizer_path": config.tokenizer_path,
-        "is_embedding": checkpoint.task in POOLING_TASKS,
+        "is_embedding": pools,
+        # llguidance refuses a tokenizer with no end token, such as BERT's.
+        "grammar_backend": "none" if pools else "llguidance",
     }
-    if checkpoint.task in POOLING_TASKS:
-        _check_pooling(config)
+    if pools:
         # Pooling needs every token's state from one pass.
-        required |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
-        required["grammar_backend"] = "none"  # llguidance refuses a tokenizer with no end token.
-        required["context_length"] = args.get("context_length", checkpoint.window)
-        if "position_embedding_type" not in checkpoint.hf_config:
-            # SGLang's BERT still reads this, and transformers no longer gives it a default.
-            overrides.setdefault("position_embedding_type", "absolute")
+        args |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
+    return args
+
+
+def _overrides(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Changes to the checkpoint's config.json."""
+    overrides: dict[str, Any] = {}
+    if checkpoint.task in POOLING_TASKS and "position_embedding_type" not in checkpoint.hf_config:
+        # SGLang's BERT still reads this, and transformers no longer gives it a default.
+        overrides["position_embedding_type"] = "absolute"
     if checkpoint.task == "rerank":
         # The seam carries logits, and SGLang would apply the checkpoint's sigmoid.
         overrides["sbert_ce_default_activation_function"] = None
     if checkpoint.task == "classify_tokens":
         # It has the same weights; `pooling.py` applies its classifier to every token.
         overrides["architectures"] = ["BertForSequenceClassification"]
-    return required | {"json_model_override_args": json.dumps(overrides)}
+    return overrides
 
 
 def _check_pooling(config: ModelConfig) -> None:

@@ -72,7 +72,9 @@ def test_engine_arguments_beat_defaults_but_not_what_the_adapter_needs(caplog):
     given = {"sleep_on_idle": False, "grammar_backend": "xgrammar", "api_key": "secret"}
     args = translate(config(), given)
     assert (args["sleep_on_idle"], args["grammar_backend"]) == (False, "llguidance")
-    assert [record.args[0] for record in caplog.records] == ["grammar_backend", "api_key"]
+    assert len(caplog.records) == 2
+    assert "grammar_backend" in caplog.text
+    assert "api_key" in caplog.text
     assert "secret" not in caplog.text
 
 

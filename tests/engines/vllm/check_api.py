@@ -6,6 +6,7 @@ It needs no accelerator, so it runs on the official package too: see check-offic
 import dataclasses
 import inspect
 import logging
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -261,5 +262,6 @@ def test_the_calls_on_a_running_engine_fit_their_signatures():
 @pytest.mark.slow
 def test_vllms_own_command_line_is_reached():
     code = "from enginebay.backends.vllm.cli import exec_vllm; exec_vllm(['serve', '--help=all'])"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    env = os.environ | {"VLLM_TARGET_DEVICE": "cpu"}  # Even its help needs a device.
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert "--data-parallel-start-rank" in result.stdout, result.stderr[-2000:]

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import pytest_asyncio
+import torch
 from msgspec.structs import replace
 
 from enginebay.backends import start_engine
@@ -18,6 +19,7 @@ from enginebay.common.engine import GenerateRequest, Media, Sampling
 from enginebay.common.errors import EngineDead, InvalidRequest, LoadError
 from enginebay.common.tensor import Tensor
 from tests.checkpoints import SMOLLM, SMOLVLM, fetch
+from tests.engines.sglang.models import AUDIO, VIDEO, save_audio_model, save_vision_model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -27,7 +29,7 @@ TEXT = list(range(1000, 1140))  # One cache block of 128, and a little more.
 
 async def load(model, folder, **engine_args):
     os.environ.pop(CONFIG_VARIABLE, None)  # It names the folder of an earlier load.
-    config = resolve(ModelSpec(model=fetch(model), engine_args=engine_args), "vllm")
+    config = resolve(ModelSpec(model=str(model), engine_args=engine_args), "vllm")
     return await start_engine(replace(config, scratch_dir=str(folder)))
 
 
@@ -35,7 +37,7 @@ async def load(model, folder, **engine_args):
 async def vlm(tmp_path_factory):
     small = {"size": {"longest_edge": 512}}
     folder = tmp_path_factory.mktemp("vllm")
-    engine = await load(SMOLVLM, folder, max_model_len=CONTEXT, mm_processor_kwargs=small)
+    engine = await load(fetch(SMOLVLM), folder, max_model_len=CONTEXT, mm_processor_kwargs=small)
     yield engine
     await engine.close()
 
@@ -92,11 +94,15 @@ async def test_a_refused_request_does_not_spoil_its_image_for_the_next(vlm):
     assert (steps[0].prompt.num_tokens, len(output(steps))) == (68, 1)
 
 
-async def test_children_stay_in_the_group_and_on_loopback(vlm):
+def assert_children_stay_in_the_group_and_on_loopback():
     children = psutil.Process().children(recursive=True)
     assert {os.getpgid(child.pid) for child in children} == {os.getpgid(0)}
     sockets = [one for child in children for one in child.net_connections()]
     assert all(ip_address(one.laddr.ip).is_loopback for one in sockets if one.status == "LISTEN")
+
+
+async def test_children(vlm):
+    assert_children_stay_in_the_group_and_on_loopback()
 
 
 async def test_death_is_noticed_while_idle(vlm):
@@ -111,4 +117,49 @@ async def test_death_is_noticed_while_idle(vlm):
 @pytest.mark.slow
 async def test_a_failed_load_has_the_cause_from_the_engines_process(tmp_path):
     with pytest.raises(LoadError, match="KV cache"):
-        await load(SMOLLM, tmp_path, max_model_len=8192, kv_cache_memory_bytes=8 << 20)
+        await load(fetch(SMOLLM), tmp_path, max_model_len=8192, kv_cache_memory_bytes=8 << 20)
+
+
+async def assert_as_transformers(folder, model, inputs, token_ids, media=(), **engine_args):
+    expected = model.generate(
+        **inputs, max_new_tokens=4, output_logits=True, return_dict_in_generate=True
+    )
+    chosen = expected.sequences[0, -4:]
+    logprobs = torch.cat(expected.logits).log_softmax(dim=-1)[range(4), chosen]
+    engine = await load(folder, folder, max_model_len=CONTEXT, **engine_args)
+    try:
+        steps = await run(engine, token_ids, media=media, max_tokens=4, logprobs=0)
+        assert_children_stay_in_the_group_and_on_loopback()
+    finally:
+        await engine.close()
+    assert output(steps) == chosen.tolist()
+    assert steps[0].prompt.num_tokens == inputs["input_ids"].shape[1]
+    found = [one.logprob for step in steps for one in step.logprobs]
+    assert found == pytest.approx(logprobs.tolist(), abs=5e-3)
+
+
+@pytest.mark.slow
+async def test_video(tmp_path):
+    model, processor = save_vision_model(tmp_path)
+    frames = np.random.default_rng(0).integers(0, 256, (4, 336, 336, 3), np.uint8)
+    text = f"{VIDEO}What happens?"
+    metadata = {"total_num_frames": 4, "fps": 2.0, "frames_indices": [0, 1, 2, 3]}
+    inputs = processor(text=[text], videos=[frames], video_metadata=[metadata], return_tensors="pt")
+    media = (Media("video", Tensor.from_numpy(frames), "noise", 2.0),)
+    await assert_as_transformers(tmp_path, model, inputs, processor.tokenizer.encode(text), media)
+
+
+@pytest.mark.slow
+async def test_audio(tmp_path):
+    model, processor = save_audio_model(tmp_path)
+    text, samples = f"{AUDIO}Who speaks?", np.sin(np.arange(8000, dtype=np.float32) / 9)
+    inputs = processor(text=[text], audio=[samples], sampling_rate=16000, return_tensors="pt")
+    media = (Media("audio", Tensor.from_numpy(samples), "tone", 16000.0),)
+    await assert_as_transformers(tmp_path, model, inputs, processor.tokenizer.encode(text), media)
+
+
+@pytest.mark.slow
+async def test_two_ranks(tmp_path):
+    model, _ = save_vision_model(tmp_path)
+    inputs = {"input_ids": torch.tensor([TEXT])}
+    await assert_as_transformers(tmp_path, model, inputs, TEXT, tensor_parallel_size=2)
