@@ -66,6 +66,9 @@ ARCHITECTURES = {
     "gpt2": COMMON | {"num_attention_heads": 4, "max_position_embeddings": 512},
     "bloom": COMMON | {"num_attention_heads": 4},
     "mamba": COMMON | {"state_size": 4},
+    "falcon_mamba": COMMON | {"state_size": 4},
+    "rwkv": COMMON | {"context_length": 512},
+    "recurrent_gemma": DECODER | {"block_types": ["recurrent", "attention"]},
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
 }
 

@@ -1,7 +1,7 @@
 """Loads a generative model and builds the fastest stepper that gives its own answers."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -56,6 +56,9 @@ def assemble(config: ModelConfig, arguments: Arguments) -> Assembly:
     else:
         capacity = plan_capacity(config, arguments, model.device, *probe.plain_cache_bytes())
         runner = PlainRunner(model, adapters, resumes_prompts=probe.resumes_prompts())
+        if not probe.interleaves():
+            log.info("requests wait for each other, because the model keeps state outside its cache")
+            capacity = replace(capacity, max_num_seqs=1)
         if arguments.num_speculative_tokens:
             log.warning("ignoring 'num_speculative_tokens': the plain path cannot undo a guess")
 

@@ -67,14 +67,18 @@ class PagedRunner(Runner):
             self.adapters.applied(chunks),
             self.recording_hidden_states(any(chunk.is_pooled for chunk in chunks)) as hidden,
         ):
-            kept = self._tensor(rows or [0])
-            logits = self.model(**inputs, use_cache=False, logits_to_keep=kept).logits[0]
+            logits = self._logits(inputs, self._tensor(rows or [0]))
         return [
             hidden[0][end - chunk.num_outputs : end] if chunk.is_pooled else part
             for chunk, end, part in zip(
                 chunks, ends, logits[: len(rows)].split(counts), strict=True
             )
         ]
+
+    def _logits(self, inputs: dict[str, Any], rows: Tensor) -> Tensor:
+        if "logits_to_keep" in self.parameters:
+            return self.model(**inputs, use_cache=False, logits_to_keep=rows).logits[0]
+        return self.model(**inputs, use_cache=False).logits[0, rows]
 
     def _inputs(self, chunks: list[Chunk]) -> dict[str, Any]:
         ids = self._tensor([token for chunk in chunks for token in chunk.token_ids])

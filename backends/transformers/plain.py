@@ -1,12 +1,12 @@
 """Runs each sequence alone with a cache of its own, as `generate` does. It suits any model."""
 
-import inspect
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from .adapters import Adapters
 from .media import to_model
@@ -20,7 +20,6 @@ class PlainRunner(Runner):
     ) -> None:
         super().__init__(model, adapters)
         self.resumes_prompts = resumes_prompts
-        self._parameters = inspect.signature(model.forward).parameters
         self._rope_switch = rope_switch(model)
 
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
@@ -64,11 +63,13 @@ class PlainRunner(Runner):
         if sequence.embeddings is not None and chunk.start < sequence.num_prompt_tokens:
             rows = sequence.embeddings[None, chunk.start : chunk.end].to(self.device)
             inputs |= {"input_ids": None, "inputs_embeds": rows}
-        if "logits_to_keep" in self._parameters:
+        if "logits_to_keep" in self.parameters:
             inputs["logits_to_keep"] = 1 if chunk.is_pooled else max(chunk.num_outputs, 1)
         with self.recording_hidden_states(chunk.is_pooled) as hidden:
             output = model(**inputs, return_dict=True)
-        sequence.model_kwargs = kwargs | {"cache": output.get("cache", kwargs.get("cache"))}
+        sequence.model_kwargs = kwargs | {
+            name: output[name] for name in ALL_CACHE_NAMES if name in output
+        }
         rows = hidden[0] if chunk.is_pooled else output.logits[0]
         return rows[len(rows) - chunk.num_outputs :]
 
@@ -76,9 +77,9 @@ class PlainRunner(Runner):
         model = self.model
         kwargs = to_model(model, sequence.media) if sequence.media else {}
         kwargs.pop("input_ids", None)
-        if "attention_mask" in self._parameters:
+        if "attention_mask" in self.parameters:
             kwargs["attention_mask"] = torch.ones_like(ids)
-        if "position_ids" in self._parameters:
+        if "position_ids" in self.parameters:
             # Positions stay with the sequence: some models would keep M-RoPE's offset on `self`.
             kwargs["position_ids"] = model._prepare_position_ids_for_generation(ids, kwargs)
         if model._supports_default_dynamic_cache():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from . import attention
 from .adapters import Adapters
@@ -25,9 +26,11 @@ log = logging.getLogger(__name__)
 
 PAGED_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
 UNDERSTOOD_OPTIONS = {"scaling", "sliding_window", "dropout", "position_ids", "is_causal"}
-UNRELATED_OPTIONS = {"use_cache", "return_dict", "logits_to_keep", "position_embeddings"}
+UNRELATED_OPTIONS = {"use_cache", "return_dict", "position_embeddings"}
 NUM_TOKENS = 8
-BORDERS = ((0, 4), (4, 7), (7, 8))
+NUM_READ = 5
+PIECES = ((0, 4, 1), (4, 7, 3), (7, 8, 1))
+"""The start, end and outputs of a first chunk, a later one and a decode step."""
 
 
 class NotPageable(Exception):
@@ -46,7 +49,7 @@ class Probe:
         self._prompts = [random.Random(seed).choices(ordinary, k=NUM_TOKENS) for seed in (0, 1)]
         plain = PlainRunner(model, adapters)
         self._expected = [
-            plain.run([Chunk(Sequence(ids), 0, NUM_TOKENS, NUM_TOKENS)])[0] for ids in self._prompts
+            plain.run([Chunk(Sequence(ids), 0, NUM_TOKENS, NUM_READ)])[0] for ids in self._prompts
         ]
         self.vocab_size = min(vocab_size, self._expected[0].shape[1])
 
@@ -68,19 +71,27 @@ class Probe:
     def agrees(self, specs: list[LayerSpec], kernel: DecodeKernel | None) -> bool:
         """Whether two prompts, computed together in pieces, get their own logits."""
         cache = KVCache(specs, NUM_TOKENS, 2, self._model.device)
-        sequences = [
-            Sequence(ids, blocks=list(range(index, NUM_TOKENS, 2)))
-            for index, ids in enumerate(self._prompts)
-        ]
-        return self._matches(PagedRunner(self._model, self._adapters, cache, kernel), sequences)
+        runner = PagedRunner(self._model, self._adapters, cache, kernel)
+        return self._matches(runner, self._sequences())
 
     def resumes_prompts(self) -> bool:
         """Whether the plain path may split a prompt."""
         try:
-            runner = PlainRunner(self._model, self._adapters)
-            return self._matches(runner, [Sequence(self._prompts[0])])
+            return self._matches(PlainRunner(self._model, self._adapters), self._sequences()[:1])
         except (RuntimeError, ValueError, IndexError):
             return False
+
+    def interleaves(self) -> bool:
+        """Whether sequences may take turns. A few models keep their state in their layers."""
+        runner = PlainRunner(self._model, self._adapters, resumes_prompts=False)
+        return self._matches(runner, self._sequences())
+
+    def _sequences(self) -> list[Sequence]:
+        """The two prompts, in alternate blocks of two slots."""
+        return [
+            Sequence(ids, blocks=list(range(index, NUM_TOKENS, 2)))
+            for index, ids in enumerate(self._prompts)
+        ]
 
     def plain_cache_bytes(self) -> tuple[int, int]:
         """What a sequence's own cache holds: a fixed number of bytes, and more for each token."""
@@ -88,16 +99,16 @@ class Probe:
         for length in (1, 2):
             sequence = Sequence(self._prompts[0])
             PlainRunner(self._model, self._adapters).run([Chunk(sequence, 0, length, 1)])
-            tensors = _tensors_in((sequence.model_kwargs or {}).get("cache"), depth=5)
+            tensors = _tensors_in([*map((sequence.model_kwargs or {}).get, ALL_CACHE_NAMES)], 6)
             sizes.append(sum(tensor.nbytes for tensor in tensors))
         per_token = max(sizes[1] - sizes[0], 0)
         return max(sizes[0] - per_token, 0), per_token
 
     def _matches(self, runner: Runner, sequences: list[Sequence]) -> bool:
-        steps = [
-            runner.run([Chunk(sequence, start, end, end - start) for sequence in sequences])
-            for start, end in BORDERS
-        ]
+        steps = []
+        for piece in PIECES:
+            batches = runner.batches([Chunk(sequence, *piece) for sequence in sequences])
+            steps.append([rows for batch in batches for rows in runner.run(batch)])
         actual = torch.stack([torch.cat(parts) for parts in zip(*steps, strict=True)]).float()
         expected = torch.stack(self._expected[: len(sequences)]).float()
         spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
@@ -105,7 +116,7 @@ class Probe:
         if self._model.dtype == torch.float32 and not getattr(self._model, "is_quantized", False):
             return bool(errors.max() < 1e-3)
         # Coarse rounding can send a token to another expert, so a few rows may be far off.
-        return bool(errors[:, BORDERS[0][1] :].median() < 0.1)
+        return bool(errors.median() < 0.1)
 
     def _check_config(self, context_length: int) -> None:
         model = self._model

@@ -1,5 +1,6 @@
 """What the two ways of running a model, paged and plain, have in common."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ class Runner(ABC):
         self.model = model
         self.adapters = adapters
         self.device = model.device
+        self.parameters = frozenset(inspect.signature(model.forward).parameters)
 
     @abstractmethod
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
