@@ -71,13 +71,13 @@ class _Translator:
 
     def run(self) -> Expr:
         self._visit(self._gbnf.root, set())
-        while any([self._update_shape(node) for node in list(self._shapes)]):  # noqa: C419
-            pass
+        while sum(self._update_shape(node) for node in list(self._shapes)):
+            pass  # recursive rules settle after a few rounds
         while unsafe := self._unsafe_lexemes():
             self._split |= unsafe
-            for node in unsafe:
-                for child in self._children(node):
-                    self._update_shape(child)  # the characters of a literal are new nodes
+            for literal in [node for node in unsafe if node.kind == "text"]:
+                for character in self._children(literal):
+                    self._update_shape(character)
         return self._write(self._gbnf.root, in_lexeme=False)
 
     def _children(self, node: Node) -> tuple[Node, ...]:

@@ -40,16 +40,16 @@ class AnswerReader:
         self._in_bad_section = False
         self._quoted_until = 0  # a call that ends by here lies inside a failed call's string
 
-    def answer(self, wrappers: tuple[tuple[str, str], ...]) -> Reader[None]:
+    def answer(self, openers: tuple[str, ...], closers: tuple[str, ...]) -> Reader[None]:
+        """One of `openers` at the start, and of `closers` at the end, is dropped."""
         scanner, content = self._scanner, self._output.content
         start = scanner.offset
         yield from scanner.skip_blanks()
         content.write(scanner.since(start))
-        if (yield from scanner.accept(*[opener for opener, _ in wrappers])):
+        if (yield from scanner.accept(*openers)):
             content.frame()
         yield from self._bare_section()
 
-        closers = tuple(closer for _, closer in wrappers)
         while marker := (yield from scanner.prose(self._stops(closers), content.write)):
             framing = self._wrapper_end(marker) if marker in closers else self._any_section()
             if not (yield from framing):
@@ -170,9 +170,7 @@ class AnswerReader:
             if (yield from scanner.accept(piece)):
                 found = True
                 continue
-            rest = scanner.buffer[scanner.position : scanner.position + len(piece)]
-            if scanner.ended and rest and piece.startswith(rest):
-                scanner.advance(len(rest))  # the output was cut inside the piece
+            if (yield from scanner.accept_rest_of(piece)):
                 return True
             scanner.rewind(start)
         return found

@@ -15,6 +15,11 @@ _BODY_ENDS = markers(*_TERMINATORS, _START, _CHANNEL)
 _MAX_HEADER_PARTS = 12
 _HEADER_WORD = re.compile(r"[\w.:/=-]*")
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
+_PLAIN_HEADERS = [
+    f"{start}{_CHANNEL}{channel}{_MESSAGE}"
+    for start in ("", f"{_START}assistant")
+    for channel in ("analysis", "commentary", "final")
+]
 _ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
 
 
@@ -40,27 +45,31 @@ class HarmonyReader:
             if (header := (yield from self._header(scanner))) is not None:
                 yield from self._body(scanner, header, start)
                 continue
-            # Text outside any message is still the model's answer.
             scanner.rewind(start)
-            self._prose = self._output.content
-            self._prose.write((yield from scanner.accept(_START, _CHANNEL)))
-            yield from self._text(scanner)
+            if not (yield from self._cut_off_header(scanner)):
+                self._prose.write((yield from scanner.accept(_START, _CHANNEL)))
+                yield from self._text(scanner)
 
     def _header(self, scanner: Scanner) -> Reader[str | None]:
         start = scanner.offset
         yield from scanner.skip_blanks()
         first = yield from scanner.accept(_START, _CHANNEL, "to=", "assistant")
         for _ in range(_MAX_HEADER_PARTS if first else 0):
-            if not (yield from scanner.skip_blanks()):
-                # A header alone says nothing, unless it is the start of a call.
-                header = scanner.since(start)
-                return header if first in (_START, _CHANNEL) and "to=" not in header else None
+            yield from scanner.skip_blanks()
             marker = yield from scanner.accept(_MESSAGE, _CHANNEL, _CONSTRAIN)
             if marker == _MESSAGE:
                 return scanner.since(start)
             if not marker and not (yield from scanner.word(_HEADER_WORD)):
                 break
         return None
+
+    def _cut_off_header(self, scanner: Scanner) -> Reader[bool]:
+        """The token limit may fall inside a header, which says nothing unless it begins a call."""
+        start = scanner.offset
+        if (yield from scanner.accept(_START, _CHANNEL)):
+            scanner.rewind(start)
+            return (yield from scanner.accept_rest_of(*_PLAIN_HEADERS))
+        return False
 
     def _body(self, scanner: Scanner, header: str, start: int) -> Reader[None]:
         output = self._output
@@ -90,4 +99,5 @@ class HarmonyReader:
 
     def _text(self, scanner: Scanner) -> Reader[None]:
         yield from scanner.prose(_BODY_ENDS, self._prose.write)
-        yield from scanner.accept(*_TERMINATORS)
+        if (yield from scanner.accept(*_TERMINATORS)):
+            self._prose = self._output.content  # text outside any message is still an answer

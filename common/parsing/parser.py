@@ -81,10 +81,13 @@ class _BlockReader:
         self._thoughts: Machine | None = None
         if row.closed_by(prompt):
             output.content.frame()
+        # A caller that has not made the stop markers stop tokens leaves them in the text.
+        stops = tool_format.stop_markers if tool_format and tools else ()
+        self._closers = (*[closer for _, closer in row.wrappers], *stops)
         self.markers = markers(
             *self._openers.after_failure,
             *[closer for block in row.blocks for closer in block.close],
-            *[closer for _, closer in row.wrappers],
+            *self._closers,
         )
 
     def plain_kind(self) -> type[Content] | type[Reasoning] | None:
@@ -103,7 +106,9 @@ class _BlockReader:
         else:
             scanner.rewind(start)
         reader = AnswerReader(scanner, self._output, self._openers, self._tools)
-        yield from reader.answer(self._format.wrappers)
+        yield from reader.answer(
+            tuple(opener for opener, _ in self._format.wrappers), self._closers
+        )
 
     def _think(self, scanner: Scanner, block: Block) -> Reader[None]:
         # The thoughts get a scanner of their own, so that a call quoted in them, however

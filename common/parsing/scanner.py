@@ -125,6 +125,15 @@ class Scanner:
                 return option
         return ""
 
+    def accept_rest_of(self, *options: str) -> Reader[bool]:
+        """Consumes the rest of the output if that is an option that was cut short."""
+        if whole := (yield from self.accept(*options)):
+            self.position -= len(whole)
+        if whole or not self.ended:
+            return False
+        rest = self.buffer[self.position : self.position + max(map(len, options))]
+        return any(option.startswith(rest) for option in options) and bool(self.advance(len(rest)))
+
     def word(self, run: re.Pattern[str], limit: int = MAX_WORD) -> Reader[str]:
         """Consumes up to `limit` characters of `run`, a pattern of the form `[...]*`."""
         while True:

@@ -176,6 +176,7 @@ def test_ids_that_a_format_supplies_come_back():
             '<|tool_call>call:f{<|"|>a b<|"|>: None, c d: [1e3, {}]}<tool_call|>',
             [("f", {"a b": None, "c d": [1000.0, {}]})],
         ),
+        ("gemma4", "<|tool_call>call:clock{}<tool_call|><|tool_response>", [CLOCK]),
         ("harmony", " to=functions.clock<|channel|>analysis<|message|>{}", [CLOCK]),
     ],
 )
@@ -238,6 +239,8 @@ def test_calls_in_reasoning(text, expected):
         ("think", "", "a<think>b</think>", "", "a<think>b</think>"),
         ("mistral", "", "<think>a[/THINK]</think>b", "a[/THINK]", "b"),
         ("granite", "", "Here's my thought process: a Here is my response: b", "a ", "b"),
+        ("harmony", "", "<|channel|>analysis<|message|>a <|start|> b", "a <|start|> b", ""),
+        ("harmony", "", "<|channel|>final<|message|>a <|channel|> b", "", "a <|channel|> b"),
         ("gemma4", "<|channel>thought\n", "a<channel|>b", "a", "b"),
         (
             "hunyuan_a13b",
