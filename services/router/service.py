@@ -1,0 +1,141 @@
+"""The `TrtllmService` servicer."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import grpc
+from smg_grpc_proto.generated import common_pb2
+from smg_grpc_proto.generated import trtllm_service_pb2 as pb
+
+from ...common.engine import Feature
+from ...common.errors import EnginebayError, EngineDead, Interrupted, InvalidRequest, NotLoaded
+from ..floats import merge_floats
+from ..host import ModelHost
+from ..rpc import add_service
+from .generation import Generation
+from .request import refuse_unsupported
+from .tokenizer_bundle import zip_tokenizer
+
+if TYPE_CHECKING:
+    from ...common.model import Model
+
+SERVICE = pb.DESCRIPTOR.services_by_name["TrtllmService"]
+CHUNK_BYTES = 1 << 19
+FEATURE_NAMES = {Feature.GRAMMAR: "guided_decoding"}
+
+
+class Unavailable(EnginebayError):
+    grpc_status = "UNAVAILABLE"
+
+
+def add_router(server: grpc.aio.Server, host: ModelHost) -> str:
+    return add_service(server, SERVICE, RouterServicer(host))
+
+
+class RouterServicer:
+    def __init__(self, host: ModelHost) -> None:
+        self._host = host
+        self._generations: dict[Generation, str] = {}
+        """With their request ids, which callers choose and so may repeat."""
+
+    async def Generate(
+        self, request: pb.GenerateRequest, context: Any
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        with self._model() as model:
+            generation = Generation(request, model)
+            self._generations[generation] = request.request_id
+            try:
+                async with aclosing(generation.responses()) as responses:
+                    async for response in responses:
+                        yield response
+            finally:
+                del self._generations[generation]
+                generation.abort()
+
+    async def Abort(self, request: pb.AbortRequest, context: Any) -> pb.AbortResponse:
+        found = [each for each, id in self._generations.items() if id == request.request_id]
+        for generation in found:
+            generation.abort()
+        message = "aborted" if found else "no open request has this id"
+        return pb.AbortResponse(success=bool(found), message=message)
+
+    async def Embed(self, request: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
+        with self._model() as model:
+            from ...common.tasks.embedding import embed
+
+            refuse_unsupported(request)
+            if not (token_ids := list(request.tokenized.input_token_ids)):
+                raise InvalidRequest("tokenized.input_token_ids is empty; send some token ids")
+            result = await embed(model, token_ids)
+        response = pb.EmbedResponse(request_id=request.request_id, prompt_tokens=result.num_tokens)
+        merge_floats(response, "embedding", result.vectors)
+        return response
+
+    async def HealthCheck(
+        self, request: pb.HealthCheckRequest, context: Any
+    ) -> pb.HealthCheckResponse:
+        try:
+            with self._model():
+                return pb.HealthCheckResponse(status="OK")
+        except (Unavailable, EngineDead) as error:
+            return pb.HealthCheckResponse(status=str(error))
+
+    async def GetModelInfo(
+        self, request: pb.GetModelInfoRequest, context: Any
+    ) -> pb.GetModelInfoResponse:
+        with self._model() as model:
+            config, info = model.config, model.info
+        shape = config.checkpoint.hf_config | (config.checkpoint.hf_config.get("text_config") or {})
+        features = [FEATURE_NAMES.get(each, each.name.lower()) for each in info.features]
+        return pb.GetModelInfoResponse(
+            model_id=config.name,
+            max_input_len=info.context_length - 1,
+            max_seq_len=info.context_length,
+            max_batch_size=config.settings.max_num_seqs,
+            vocab_size=info.vocab_size,
+            hidden_size=info.hidden_size,
+            num_layers=shape.get("num_hidden_layers"),
+            num_heads=shape.get("num_attention_heads"),
+            supported_features=sorted([*features, "lora"] if config.adapters else features),
+        )
+
+    async def GetServerInfo(
+        self, request: pb.GetServerInfoRequest, context: Any
+    ) -> pb.GetServerInfoResponse:
+        with self._model() as model:
+            config = model.config
+        tensor = config.settings.tensor_parallel_size or 1
+        pipeline = config.settings.pipeline_parallel_size or 1
+        sequence = int(config.engine_args.get("context_parallel_size") or 1)
+        return pb.GetServerInfoResponse(
+            version=model.info.version,
+            backend=config.engine,
+            tensor_parallel_size=tensor,
+            pipeline_parallel_size=pipeline,
+            context_parallel_size=sequence,
+            world_size=tensor * pipeline * sequence,
+        )
+
+    async def GetTokenizer(
+        self, request: common_pb2.GetTokenizerRequest, context: Any
+    ) -> AsyncGenerator[common_pb2.GetTokenizerChunk, None]:
+        with self._model() as model:
+            data = await asyncio.to_thread(zip_tokenizer, model.config)
+        for start in range(0, len(data), CHUNK_BYTES):
+            end = start + CHUNK_BYTES
+            sha256 = hashlib.sha256(data).hexdigest() if end >= len(data) else ""
+            yield common_pb2.GetTokenizerChunk(data=data[start:end], sha256=sha256)
+
+    @contextmanager
+    def _model(self) -> Iterator["Model"]:
+        """Without a model, give the status on which smg tries another worker.
+
+        It would take the usual one, FAILED_PRECONDITION, for its client's mistake.
+        """
+        try:
+            yield self._host.model
+        except (NotLoaded, Interrupted) as error:
+            raise Unavailable(str(error)) from None
