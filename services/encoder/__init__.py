@@ -1,0 +1,1 @@
+"""The `SglangEncoder` service: the encoder of SGLang's encode-prefill-decode mode."""

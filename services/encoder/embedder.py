@@ -1,0 +1,134 @@
+"""Images to embeddings, through a cache and in batches."""
+
+import asyncio
+import hashlib
+import logging
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...common.config.schema import ModelConfig
+from ...common.engine import Engine
+from ...common.errors import EnginebayError, EngineError, InvalidRequest
+from ...common.media.decode import decode_media
+from ...common.request import InlineMedia
+from ...common.tensor import Tensor
+from ...common.vision import EncodeRequest, ImageEmbedding
+from .images import read_item
+
+log = logging.getLogger(__name__)
+
+Outcome = ImageEmbedding | EnginebayError
+
+
+class EmbeddingCache:
+    """By the hash of an image's file. The least recently used leave first."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._room = max_bytes
+        self._max_bytes = max_bytes
+        self._entries = OrderedDict[bytes, ImageEmbedding]()
+
+    def get(self, digest: bytes) -> ImageEmbedding | None:
+        if embedding := self._entries.get(digest):
+            self._entries.move_to_end(digest)
+        return embedding
+
+    def put(self, digest: bytes, embedding: ImageEmbedding) -> None:
+        if digest in self._entries or len(embedding.rows.data) > self._max_bytes:
+            return
+        self._entries[digest] = embedding
+        self._room -= len(embedding.rows.data)
+        while self._room < 0:
+            self._room += len(self._entries.popitem(last=False)[1].rows.data)
+
+
+@dataclass(slots=True)
+class Job:
+    digest: bytes
+    pixels: Tensor
+    outcome: asyncio.Future[Outcome]
+    num_waiting: int = 0
+
+
+class Embedder:
+    """A batch is what arrived while the last one ran, so no image is delayed to fill one."""
+
+    def __init__(self, config: ModelConfig, engine: Engine) -> None:
+        self._config = config
+        self._engine = engine
+        self._cache = EmbeddingCache(config.options.encoder_cache_bytes)
+        self._jobs: dict[bytes, Job] = {}
+        """Queued or running, oldest first. Requests with the same image share its job."""
+        self._worker: asyncio.Task[None] | None = None
+
+    async def embed(self, items: Sequence[str]) -> tuple[list[ImageEmbedding], int]:
+        """Each item's embedding, and how many of all their rows came from the cache."""
+        digests, files = await asyncio.to_thread(self._read, items)
+        cached = {digest: hit for digest in files if (hit := self._cache.get(digest))}
+        missing = {digest: file for digest, file in files.items() if digest not in cached}
+        found = cached | await self._encode(missing) if missing else cached
+        num_cached = sum(cached[digest].rows.shape[0] for digest in digests if digest in cached)
+        return [found[digest] for digest in digests], num_cached
+
+    def _read(self, items: Sequence[str]) -> tuple[list[bytes], dict[bytes, InlineMedia]]:
+        digests, files = [], {}
+        room = self._config.limits.max_media_bytes
+        for index, item in enumerate(items):
+            label = f"mm_items[{index}]"
+            data = read_item(item, label, self._config, room)
+            room -= len(data)
+            digests.append(hashlib.sha256(data).digest())
+            files.setdefault(digests[-1], InlineMedia("image", data, label))
+        return digests, files
+
+    async def _encode(self, files: Mapping[bytes, InlineMedia]) -> dict[bytes, ImageEmbedding]:
+        images = await asyncio.to_thread(decode_media, files.values(), self._config.limits)
+        jobs = [self._join(digest, image.data) for digest, image in zip(files, images, strict=True)]
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        try:
+            found = {}
+            for job in jobs:
+                outcome = await asyncio.shield(job.outcome)
+                if isinstance(outcome, EnginebayError):
+                    raise type(outcome)(f"{files[job.digest].label}: {outcome}")
+                found[job.digest] = outcome
+            return found
+        finally:
+            for job in jobs:
+                job.num_waiting -= 1
+
+    def _join(self, digest: bytes, pixels: Tensor) -> Job:
+        job = self._jobs.get(digest) or Job(digest, pixels, asyncio.Future())
+        job.num_waiting += 1
+        if hit := self._cache.get(digest):  # It arrived while this copy was being decoded.
+            job.outcome.set_result(hit)
+        else:
+            self._jobs[digest] = job
+        return job
+
+    async def _work(self) -> None:
+        while True:
+            self._jobs = {digest: job for digest, job in self._jobs.items() if job.num_waiting}
+            if not self._jobs:
+                return
+            await self._run(list(self._jobs.values())[: self._config.options.encoder_batch_size])
+
+    async def _run(self, batch: list[Job]) -> None:
+        log.debug("encoding a batch", extra={"fields": {"images": len(batch)}})
+        outcomes: Sequence[Outcome]
+        try:
+            outcomes = await self._engine.encode_images(EncodeRequest([j.pixels for j in batch]))
+        except EnginebayError as error:
+            if batch[1:] and isinstance(error, InvalidRequest | EngineError):
+                # One image may be at fault, or the batch too large for the device.
+                for job in batch:
+                    await self._run([job])
+                return
+            outcomes = [error] * len(batch)
+        for job, outcome in zip(batch, outcomes, strict=True):
+            if isinstance(outcome, ImageEmbedding):
+                self._cache.put(job.digest, outcome)
+            del self._jobs[job.digest]
+            job.outcome.set_result(outcome)

@@ -1,0 +1,156 @@
+"""The `SglangEncoder` servicer.
+
+Its stubs clash with SGLang's own if one process imports both. SGLang runs only in the engine's
+process, and this module only in the front.
+"""
+
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+from weakref import WeakKeyDictionary
+
+import grpc
+from smg_grpc_proto.generated import sglang_encoder_pb2 as pb
+
+from ...common.destinations import Allowlist, IPAddress, read_ip
+from ...common.engine import Feature, PromptInfo
+from ...common.errors import EnginebayError, Interrupted, InvalidRequest
+from ...common.vision import RemoteWrite
+from ..host import ModelHost
+from ..rpc import add_service
+from .exchange import Exchange, Messages
+from .frames import Frames, Part, embedding_frames, error_frames
+from .push import Pusher
+
+if TYPE_CHECKING:
+    from ...common.model import Model
+
+SERVICE = pb.DESCRIPTOR.services_by_name["SglangEncoder"]
+MAX_ID_CHARS = 1024
+MAX_RANKS = 1024
+
+
+def add_encoder(server: grpc.aio.Server, host: ModelHost) -> str:
+    return add_service(server, SERVICE, EncoderServicer(host))
+
+
+class Station:
+    """What an encoder keeps for as long as its model is loaded."""
+
+    def __init__(self, model: "Model") -> None:
+        from .embedder import Embedder  # It imports Pillow, which must not delay the start.
+
+        self.allowlist = Allowlist.parse(model.config.options.encoder_destinations)
+        self.pusher = Pusher(model.config.options.encoder_send_timeout)
+        self.exchange = Exchange(model.config, self.pusher)
+        self.embedder = Embedder(model.config, model.engine)
+
+
+class EncoderServicer:
+    def __init__(self, host: ModelHost) -> None:
+        self._host = host
+        self._stations = WeakKeyDictionary["Model", Station]()
+
+    async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeResponse:
+        """With ports, push the result there. Without, keep it for whoever claims it."""
+        model, station = self._find_station(request.req_id)
+        part = _read_part(request)
+        if request.embedding_port:
+            host, caller = request.prefill_host, _caller(context)
+            _check_ranks(len(request.embedding_port), "the length of embedding_port")
+            named = {station.allowlist.admit(host, port, caller) for port in request.embedding_port}
+            return await _encode(
+                model, station, part, request.mm_items, lambda frames: [(d, frames) for d in named]
+            )
+        with station.exchange.encoding(part.req_id):
+            offer = functools.partial(station.exchange.offer, part)
+            return await _encode(model, station, part, request.mm_items, offer)
+
+    async def SchedulerReceiveUrl(
+        self, request: pb.SchedulerReceiveUrlRequest, context: Any
+    ) -> pb.SchedulerReceiveUrlResponse:
+        _, station = self._find_station(request.req_id)
+        _check_ranks(request.receive_count, "receive_count")
+        receiver = station.allowlist.admit_url(request.receive_url, _caller(context))
+        due = station.exchange.register(request.req_id, receiver, request.receive_count)
+        await station.pusher.push(due)
+        return pb.SchedulerReceiveUrlResponse()
+
+    async def Send(self, request: pb.SendRequest, context: Any) -> pb.SendResponse:
+        """With a session, the bytes go through Mooncake and only the header through ZeroMQ."""
+        model, station = self._find_station(request.req_id)
+        caller = _caller(context)
+        receiver = station.allowlist.admit(request.prefill_host, request.embedding_port, caller)
+        is_mooncake = bool(request.session_id or request.buffer_address)
+        if is_mooncake:
+            model.validator.require(Feature.MOONCAKE, "session_id")
+            # A session is the HOST:PORT that Mooncake will connect to.
+            station.allowlist.admit_url(request.session_id, caller)
+        for frames in station.exchange.claim(request.req_id):
+            if is_mooncake and frames[1:]:
+                write = RemoteWrite(frames[1], request.session_id, request.buffer_address)
+                await model.engine.write_remote(write)
+            await station.pusher.push([(receiver, frames[:1] if is_mooncake else frames)])
+        return pb.SendResponse()
+
+    def _find_station(self, req_id: str) -> tuple["Model", Station]:
+        model = self._host.model
+        model.validator.require(Feature.ENCODE_IMAGES)
+        if not 0 < len(req_id) <= MAX_ID_CHARS:
+            raise InvalidRequest(f"req_id must have 1 to {MAX_ID_CHARS} characters")
+        if model not in self._stations:
+            self._stations[model] = Station(model)
+        return model, self._stations[model]
+
+
+async def _encode(
+    model: "Model",
+    station: Station,
+    part: Part,
+    items: Sequence[str],
+    address: Callable[[Frames], Messages],
+) -> pb.EncodeResponse:
+    """A failure goes to the caller and also to the receivers, which would otherwise wait."""
+    options = model.config.options
+    try:
+        with model.admit(part.req_id, "encode") as record:
+            if not items:
+                raise InvalidRequest("mm_items is empty; send at least one image")
+            model.config.limits.check("max_media_items", len(items), "images")
+            images, num_cached = await station.embedder.embed(items)
+            record.prompt = PromptInfo(sum(image.rows.shape[0] for image in images), num_cached)
+            frames = await asyncio.to_thread(embedding_frames, part, images, options)
+            due = address(frames)
+    except BaseException as error:
+        if not isinstance(error, EnginebayError):
+            error = Interrupted("the Encode call ended before its images were encoded")
+        station.pusher.push_later(address(error_frames(part, error, options)))
+        raise
+    await station.pusher.push(due)
+    return pb.EncodeResponse(
+        embedding_size=len(frames[1]),
+        embedding_len=record.prompt.num_tokens,
+        embedding_dim=images[0].rows.shape[1],
+    )
+
+
+def _read_part(request: pb.EncodeRequest) -> Part:
+    num_parts = request.num_parts or 1
+    if not request.part_idx < num_parts <= MAX_RANKS:
+        raise InvalidRequest(
+            f"part_idx {request.part_idx} of num_parts {num_parts} is not valid; "
+            f"count from 0, with at most {MAX_RANKS} parts"
+        )
+    return Part(request.req_id, num_parts, request.part_idx)
+
+
+def _check_ranks(count: int, what: str) -> None:
+    if not 0 < count <= MAX_RANKS:
+        raise InvalidRequest(f"{what} must be from 1 to {MAX_RANKS}, not {count}")
+
+
+def _caller(context: Any) -> IPAddress | None:
+    # "ipv4:10.0.0.5:51234" or "ipv6:%5B::1%5D:51234"
+    return read_ip(unquote(context.peer()).partition(":")[2].rpartition(":")[0])
