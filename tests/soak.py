@@ -128,7 +128,7 @@ async def send_many(address, work, rng, requests, seconds):
 
     async def worker(rng):
         while time.monotonic() < deadline:
-            # LocalAI opens a connection for each call; a few calls each keeps ports from running out.
+            # LocalAI opens a connection for each call. At this rate, that would use up the ports.
             options = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
             async with grpc.aio.insecure_channel(address, options) as channel:
                 stub = Stub(channel, SERVICE)

@@ -53,7 +53,7 @@ class Site:
         self.path = path
         self.models, self.backends = path / "models", path / "backends"
         for folder in FOLDERS.values():
-            (path / folder).mkdir(exist_ok=True)
+            (path / folder).mkdir(parents=True, exist_ok=True)
         # Nothing is inherited: LocalAI honours names as plain as ADDRESS, MODELS and TOKEN.
         self.env = {name: str(path / folder) for name, folder in FOLDERS.items()}
         self.env |= SETTINGS | {"PATH": os.environ["PATH"]}

@@ -1,0 +1,125 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from enginebay.services.cli.arguments import ENGINE_VARIABLE
+from enginebay.services.cli.doctor import doctor
+from enginebay.services.cli.installs import find_installs
+from enginebay.services.localai.model_yaml import read_model_yaml
+from tests.checkpoints import GRANITE, SMOLLM, fetch
+from tests.harness import ROOT, RUN_SH, chat, run_server, script
+
+EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
+
+
+def engine_of(example):
+    return example.stem.partition("-")[0]
+
+
+@pytest.fixture
+def config(tmp_path):
+    def config(text, model=SMOLLM):
+        (tmp_path / "model").symlink_to(fetch(model))
+        (tmp_path / "model.yaml").write_text(f"parameters: {{model: model}}\n{text}")
+        return tmp_path / "model.yaml"
+
+    return config
+
+
+@pytest.fixture
+def examine(capsys, monkeypatch):
+    monkeypatch.delenv(ENGINE_VARIABLE, raising=False)
+
+    def examine(path=None):
+        try:
+            doctor(path)
+            status = 0
+        except SystemExit as exit:
+            status = exit.code
+        return status, capsys.readouterr().out
+
+    return examine
+
+
+def test_it_shows_what_a_config_resolves_to(config, examine):
+    text = "engine_args: {context_length: '512', block_size: 32, chunked_prefill_size: 8}"
+    status, report = examine(config(text, GRANITE))
+    assert status == 0
+    assert "tool format hermes: the chat template has <tool_call>" in report
+    assert "max_model_len=512" in report
+    assert "block_size=32" in report
+    assert "warning: ignoring 'chunked_prefill_size': it tunes sglang" in report
+    assert ["task", "generate"] in [line.split() for line in report.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("engine_args: {blok_size: 32}", "did you mean 'block_size'"),
+        ("engine_args: {block_size: many}", "block_size"),
+        ("options: ['max_num_seq:4']", "did you mean 'max_num_seqs'"),
+        ("options: ['tool_parser:hermess']", "did you mean hermes"),
+        ("max_model_length: 512", "did you mean 'max_model_len'"),
+        ("dtype: float17", "dtype cannot be 'float17'"),
+        ("type: OVModelForCausalLM", "OpenVINO"),
+        ("lora_adapter: ./absent", "./absent"),
+        ("\tdtype: float32", "line 2"),
+        ("dtype: '[/bold]'", "[/bold]"),
+    ],
+)
+def test_a_problem_is_named_and_fails_the_command(config, examine, text, words):
+    status, report = examine(config(text))
+    assert status == 1
+    assert words in report.partition("\nproblem: ")[2]
+
+
+def test_a_folder_without_weights_is_a_problem(examine, tmp_path):
+    shutil.copytree(fetch(SMOLLM), tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / "m.yaml").write_text("parameters: {model: m}")
+    status, report = examine(tmp_path / "m.yaml")
+    assert (status, "has no weights" in report) == (1, True)
+
+
+def test_gpus_are_read_from_the_drivers_tool(examine, tmp_path, monkeypatch):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho 'NVIDIA H100, 80000 MiB, 81559 MiB, 580.1'")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    assert "NVIDIA H100, 80000 MiB free of 81559 MiB, driver 580.1" in examine()[1]
+
+
+def test_serve_reads_the_same_file(config):
+    with run_server("--config", config("options: ['max_new_tokens:2']")) as server:
+        assert server.predict(chat(script("one two three"))).message == "one two"
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_names_its_engine_and_only_known_keys(example, caplog):
+    assert read_model_yaml(example, engine_of(example)).name
+    assert all("LocalAI itself applies" in message for message in caplog.messages)
+
+
+def run_doctor(engine, path):
+    if engine not in find_installs():
+        pytest.skip(f"{engine} is not installed")
+    command = [RUN_SH, "--engine", engine, "doctor", "--config", path]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_passes_on_its_engine(example):
+    result = run_doctor(engine_of(example), example)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize(
+    ("name", "meant"), [("vllm", "cpu_offload_gb"), ("sglang", "schedule_policy")]
+)
+def test_a_misspelt_argument_is_found_by_the_installed_engine(config, name, meant):
+    result = run_doctor(name, config(f"engine_args: {{{meant[:-1]}: 1}}"))
+    assert result.returncode == 1
+    assert f"did you mean {meant!r}" in result.stdout

@@ -1,0 +1,175 @@
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from enginebay.services.cli import installs
+from enginebay.services.cli import register as command
+from tests.harness import RUN_SH
+
+OURS = ["enginebay", "enginebay-vllm"]
+STOCK = {
+    "vllm": {"name": "vllm", "meta_backend_for": "cpu-vllm"},
+    "cpu-vllm": {"alias": "vllm"},
+    "vllm-development": {"name": "vllm-development", "meta_backend_for": "cuda12-vllm-development"},
+    "cuda12-vllm-development": {"alias": "vllm"},
+    "renamed": {"name": "transformers", "meta_backend_for": "whisper"},
+    "cpu-sglang": {"alias": "sglang"},
+    "vllm-omni": {"alias": "vllm-omni"},
+    "whisper": {},
+}
+UNTOUCHED = ["cpu-sglang", "vllm-omni", "whisper"]
+
+
+def make_root(root):
+    """The real run.sh, beside two environments whose `enginebay` prints what it was given."""
+    for engine in ("transformers", "vllm"):
+        environment = root / ".venvs" / engine
+        about = environment / f"lib/python3/site-packages/{engine}-1.0.dist-info"
+        about.mkdir(parents=True)
+        (about / "METADATA").write_text(f"Name: {engine}\nVersion: 1.0\n")
+        program = environment / "bin" / "enginebay"
+        program.parent.mkdir()
+        program.write_text('#!/bin/sh\nprintf "%s|" "$ENGINEBAY_ENGINE" "$@"\n')
+        program.chmod(0o755)
+    shutil.copy(RUN_SH, root)
+    return root
+
+
+@pytest.fixture
+def use_root(monkeypatch):
+    def use_root(root):
+        make_root(root)
+        for module in (installs, command):
+            monkeypatch.setattr(module, "find_root", lambda: root)
+
+    return use_root
+
+
+@pytest.fixture
+def backends(tmp_path, use_root):
+    use_root(tmp_path / 'it\'s $HOME `x` "é" \\ *\n1')
+    return tmp_path / "back [ends]*"
+
+
+def add_stock(backends, entries=STOCK):
+    for name, fields in entries.items():
+        (backends / name).mkdir(parents=True)
+        (backends / name / "metadata.json").write_text(json.dumps(fields))
+        (backends / name / "run.sh").write_text(f"stock {name}")
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def visible(backends):
+    return sorted(path.parent.name for path in backends.glob("*/run.sh"))
+
+
+def spawn(backends, name, *args):
+    return subprocess.check_output([backends / name / "run.sh", *args], text=True, cwd="/")
+
+
+def refusal(capsys, *args, **flags):
+    with pytest.raises(SystemExit, match="1"):
+        command.register(*args, **flags)
+    return capsys.readouterr().err
+
+
+def test_each_installed_engine_gets_a_real_folder_that_starts_it(backends):
+    command.register(backends)
+    assert sorted(os.listdir(backends)) == OURS
+    assert not any(path.is_symlink() for path in backends.iterdir())
+    assert spawn(backends, "enginebay", "--addr", "a b") == "transformers|--addr|a b|"
+    assert spawn(backends, "enginebay-vllm", "serve", "m") == "vllm|serve|m|"
+
+
+def test_stock_backends_stay_unless_asked(backends):
+    add_stock(backends)
+    before = contents(backends)
+    command.register(backends)
+    assert before.items() < contents(backends).items()
+
+
+def test_replace_stock_is_idempotent_and_undo_restores_every_byte(backends):
+    add_stock(backends)
+    before = contents(backends)
+    command.register(backends, replace_stock=True)
+    assert visible(backends) == sorted([*OURS, "transformers", "vllm", *UNTOUCHED])
+    assert spawn(backends, "vllm") == "vllm|"
+    once = contents(backends)
+    assert set(before.values()) <= set(once.values())
+    command.register(backends, replace_stock=True)
+    command.register(backends)
+    assert contents(backends) == once
+    for _ in range(2):
+        command.register(backends, undo=True)
+        assert contents(backends) == before
+
+
+def test_a_stock_backend_that_was_installed_again_is_kept_too(backends, capsys):
+    for version in ("old", "new"):
+        add_stock(backends, {"cpu-vllm": {"alias": "vllm", "version": version}})
+        command.register(backends, replace_stock=True)
+    command.register(backends, undo=True)
+    assert "new" in (backends / "cpu-vllm/metadata.json").read_text()
+    (old,) = backends.glob(".enginebay/aside/*/cpu-vllm")
+    assert f"kept {old}" in capsys.readouterr().out
+
+
+def test_a_link_is_moved_and_never_written_through(backends, tmp_path):
+    add_stock(tmp_path, {"elsewhere": {}})
+    backends.mkdir()
+    (backends / "vllm").symlink_to("../elsewhere")
+    command.register(backends, replace_stock=True)
+    command.register(backends, undo=True)
+    assert (backends / "vllm").is_symlink()
+    assert (backends / "vllm/run.sh").read_text() == "stock elsewhere"
+
+
+def test_undo_keeps_files_that_it_did_not_write(backends):
+    command.register(backends)
+    (backends / "enginebay/notes.txt").write_text("mine")
+    command.register(backends, undo=True)
+    assert [path.read_text() for path in backends.glob("*/*")] == ["mine"]
+    assert not (backends / "enginebay").exists()
+
+
+def test_anothers_folder_under_our_name_is_not_overwritten(backends, capsys):
+    add_stock(backends, {"enginebay": {}})
+    before = contents(backends)
+    assert "--replace-stock" in refusal(capsys, backends)
+    assert contents(backends) == before
+
+
+def test_an_installation_inside_the_folder_stays_where_it_is(tmp_path, use_root):
+    use_root(tmp_path / "enginebay")
+    command.register(tmp_path, replace_stock=True)
+    assert spawn(tmp_path, "transformers") == "transformers|"
+    command.register(tmp_path, undo=True)
+    assert visible(tmp_path) == ["enginebay"]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "words"),
+    [
+        (".enginebay/enginebay.json", '{"format": 2}', "format 2"),
+        ("vllm/enginebay.json", '{"format": 2}', "format 2"),
+        ("whisper/metadata.json", "{", "whisper/metadata.json is not a JSON object"),
+    ],
+)
+def test_what_it_cannot_read_stops_it_before_any_change(backends, capsys, file, text, words):
+    add_stock(backends)
+    (backends / file).parent.mkdir(exist_ok=True)
+    (backends / file).write_text(text)
+    before = contents(backends)
+    assert words in refusal(capsys, backends, replace_stock=True)
+    assert contents(backends) == before
+
+
+def test_from_this_checkout(tmp_path):
+    subprocess.run([RUN_SH, "register", "backends"], cwd=tmp_path, check=True)
+    assert spawn(tmp_path / "backends", "enginebay", "--version").startswith("enginebay ")
