@@ -1,16 +1,11 @@
-"""CPU time of the output parser for each 4-character chunk, at 4 KB and at 1 MB.
+"""CPU time of the output parser. A linear parser costs the same for each chunk at any size.
 
-    python benchmarks/parser.py
-
-A linear parser costs the same at both sizes. Each figure is the best of several runs, and includes
-building the parser and checking the finished call.
+Each figure is the best of several runs, and includes building the parser and checking the call.
 """
 
-import argparse
 import json
 import time
 
-from rich.console import Console
 from rich.table import Table
 
 from enginebay.common.parsing import (
@@ -21,6 +16,8 @@ from enginebay.common.parsing import (
     OutputParser,
     Reasoning,
 )
+
+from .compare import Bench, console
 
 CHUNK = 4
 SIZES = {"4 KB": 4 << 10, "1 MB": 1 << 20}
@@ -72,33 +69,25 @@ def microseconds_per_chunk(tool_format: str, output: str, is_call: bool, runs: i
     best = float("inf")
     for _ in range(runs):
         started = time.process_time()
-        parser = OutputParser(*formats, prompt="", tools=TOOLS)
+        reader = OutputParser(*formats, prompt="", tools=TOOLS)
         last = []
         for chunk in chunks:
-            last = parser.feed(chunk) or last
-        last = parser.finish() or last
+            last = reader.feed(chunk) or last
+        last = reader.finish() or last
         best = min(best, time.process_time() - started)
         if not isinstance(last[-1], CallEnd if is_call else Content | Reasoning):
             raise SystemExit(f"{tool_format} misread its workload: {last[-1]}")
     return best / len(chunks) * 1e6
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument(
-        "--runs", type=int, default=3, help="runs at 1 MB; 4 KB gets 20 times more"
-    )
-    runs = options.parse_args().runs
+def parser(bench: Bench) -> None:
+    """CPU for each 4-character chunk, at 4 KB and at 1 MB, in each family of formats."""
     table = Table("Output", *SIZES, title=f"CPU µs per {CHUNK}-character chunk")
     for label, tool_format, text, spell, frame in WORKLOADS:
         row = []
         for size in SIZES.values():
             output = frame % spell((text * (size // len(text) + 1))[:size])
-            num_runs = runs if size == max(SIZES.values()) else 20 * runs
+            num_runs = bench.rounds * (1 if size == max(SIZES.values()) else 20)
             row.append(microseconds_per_chunk(tool_format, output, text is CODE, num_runs))
         table.add_row(label, *(f"{cost:.1f}" for cost in row))
-    Console().print(table)
-
-
-if __name__ == "__main__":
-    main()
+    console.print(table)

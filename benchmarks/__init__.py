@@ -1,0 +1,1 @@
+"""The comparisons in docs/performance.md. `python -m benchmarks --help` lists them."""

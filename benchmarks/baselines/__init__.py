@@ -1,0 +1,1 @@
+"""What Enginebay is measured against. Each runs as a process of its own."""

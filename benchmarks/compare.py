@@ -1,0 +1,114 @@
+"""Measures several sides in turn, round after round, and reports medians as ratios."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+from enginebay.services.bench.summary import Summary
+from enginebay.services.bench.workload import Job
+
+console = Console(width=110)
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    pid: int
+    run: Callable[[list[Job], int], Summary]
+    """Takes the jobs, and how many of them may be open at once."""
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    jobs: Callable[[str], list[Job]]
+    """Takes a variant. Each measurement has its own, so that no prefix cache helps."""
+    concurrency: int
+
+
+Results = dict[str, list[Summary]]
+"""Each side's rounds. The first side is the one that ratios refer to."""
+
+
+class Bench(contextlib.ExitStack):
+    """Holds started sides. Only the one being measured runs; the others are suspended."""
+
+    def __init__(self, rounds: int) -> None:
+        super().__init__()
+        self.rounds = rounds
+        self.sides: dict[str, Side] = {}
+
+    def add(self, name: str, starting: contextlib.AbstractContextManager[Side]) -> None:
+        console.log(f"starting {name}")
+        side = self.sides[name] = self.enter_context(starting)
+        _check(name, side.run([Job(f"warm up {n} " * 40, 4) for n in range(2)], 2))
+        _signal(side, psutil.Process.suspend)
+        self.callback(_signal, side, psutil.Process.resume)
+
+    @contextlib.contextmanager
+    def awake(self, name: str) -> Iterator[Side]:
+        _signal(side := self.sides[name], psutil.Process.resume)
+        try:
+            yield side
+        finally:
+            _signal(side, psutil.Process.suspend)
+
+    def compare(self, title: str, load: Load, names: Sequence[str] = ()) -> Results:
+        results: Results = {name: [] for name in names or self.sides}
+        for number in range(self.rounds):
+            for name in reversed(results) if number % 2 else results:
+                with self.awake(name) as side:
+                    summary = side.run(load.jobs(f"{title} {number} {name}"), load.concurrency)
+                results[name].append(_check(name, summary))
+        report(title, results)
+        return results
+
+
+def median(rounds: Sequence[Summary], figure: Callable[[Summary], float]) -> float:
+    return statistics.median(map(figure, rounds))
+
+
+def tokens_per_second(summary: Summary) -> float:
+    return summary.tokens_per_second
+
+
+def first_token_ms(summary: Summary) -> float:
+    return summary.time_to_first_token.median if summary.time_to_first_token else 0.0
+
+
+def report(title: str, results: Mapping[str, Sequence[Summary]]) -> None:
+    columns = "Tokens/s", "Range", "Ratio", "First token, ms", "CPU µs a token", "Tokens"
+    table = Table("", *columns, title=title)
+    base = median(next(iter(results.values())), tokens_per_second)
+    for name, rounds in results.items():
+        speeds = [summary.tokens_per_second for summary in rounds]
+        table.add_row(
+            name,
+            f"{statistics.median(speeds):,.1f}",
+            f"{min(speeds):,.1f}-{max(speeds):,.1f}",
+            f"{statistics.median(speeds) / base:.2f}",
+            f"{median(rounds, first_token_ms):,.1f}",
+            f"{median(rounds, lambda summary: summary.cpu_us_per_token or 0):,.0f}",
+            f"{rounds[0].num_prompt_tokens} + {rounds[0].num_tokens}",
+        )
+    console.print(table)
+
+
+def processes(side: Side) -> list[psutil.Process]:
+    root = psutil.Process(side.pid)
+    return [root, *root.children(recursive=True)]
+
+
+def _signal(side: Side, send: Callable[[psutil.Process], None]) -> None:
+    for process in processes(side):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            send(process)
+
+
+def _check(name: str, summary: Summary) -> Summary:
+    if summary.num_failed:
+        raise SystemExit(f"{summary.num_failed} requests to {name} failed: {summary.first_error}")
+    return summary
