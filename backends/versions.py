@@ -13,8 +13,8 @@ PACKAGES = {
 
 def pinned_version(engine: str) -> str:
     requirements = Path(__file__).parent / engine / "requirements.txt"
-    pins = dict(line.partition("==")[::2] for line in requirements.read_text().splitlines())
-    return pins[PACKAGES[engine][0]]
+    pins = (line.partition("==") for line in requirements.read_text().splitlines())
+    return next(version for package, _, version in pins if package == PACKAGES[engine][0])
 
 
 def installed_version(engine: str) -> str | None:

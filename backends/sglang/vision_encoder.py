@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import sglang
 import torch
 import zmq
 from PIL import Image
@@ -29,6 +28,7 @@ from ...common.errors import EngineError, LoadError
 from ...common.tensor import Tensor
 from ...common.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from ..tensors import from_torch
+from ..versions import installed_version
 from .errors import from_status
 from .server_args import build_server_args
 
@@ -64,7 +64,7 @@ class SGLangEncoder(Engine):
         model_config = encoder.model_config
         transfers = {Feature.MOONCAKE} if encoder.use_mooncake else set()
         self.info = EngineInfo(
-            version=sglang.__version__,
+            version=installed_version("sglang") or "unknown",
             features=frozenset({Feature.ENCODE_IMAGES, *transfers}),
             context_length=model_config.context_len,
             vocab_size=model_config.vocab_size,

@@ -57,9 +57,7 @@ def assemble(config: ModelConfig, arguments: Arguments) -> Assembly:
         capacity = plan_capacity(config, arguments, model.device, *probe.plain_cache_bytes())
         runner = PlainRunner(model, adapters, resumes_prompts=probe.resumes_prompts())
         if not probe.interleaves():
-            log.info(
-                "requests wait for each other, because the model keeps state outside its cache"
-            )
+            log.info("requests wait for each other, as the model keeps state outside its cache")
             capacity = replace(capacity, max_num_seqs=1)
         if arguments.num_speculative_tokens:
             log.warning("ignoring 'num_speculative_tokens': the plain path cannot undo a guess")

@@ -64,7 +64,7 @@ def _quantize(weight: Tensor, rotation: Tensor) -> Tensor:
     zero_points = torch.zeros(len(weight), dtype=torch.long)
     # torch deprecates quantized tensors, but they are the only way to hand FBGEMM its weights.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch._make_per_channel_quantized_tensor(
+        return torch.ops.aten._make_per_channel_quantized_tensor(
             torch.cat(integers), torch.cat(scales).double(), zero_points, 0
         )
 

@@ -52,7 +52,7 @@ class MediaProcessor:
     def process(self, request: GenerateRequest) -> tuple[list[int], MediaInputs]:
         """The prompt's ids with each placeholder expanded, and the model's inputs. It blocks."""
         text = request.text or ""
-        items = {
+        items: dict[Modality, list[Media]] = {
             kind: [item for item in request.media if item.modality == kind] for kind in FEATURES
         }
         for modality, found in items.items():

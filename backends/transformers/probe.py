@@ -43,7 +43,8 @@ class Probe:
         self._adapters = adapters
         self._text_config = model.config.get_text_config(decoder=True)
         self._own_attention = self._text_config._attn_implementation
-        vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
+        embedding: Any = model.get_input_embeddings()
+        vocab_size, self.hidden_size = embedding.weight.shape
         # Special tokens gather at the two ends of a vocabulary.
         ordinary = range(vocab_size // 4, vocab_size // 2)
         self._prompts = [random.Random(seed).choices(ordinary, k=NUM_TOKENS) for seed in (0, 1)]

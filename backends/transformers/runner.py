@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,7 +18,7 @@ class Runner(ABC):
     """Whether the model takes several tokens at once on top of a cache. Some do not."""
 
     def __init__(self, model: PreTrainedModel, adapters: Adapters) -> None:
-        self.model = model
+        self.model: Any = model
         self.adapters = adapters
         self.device = model.device
         self.parameters = frozenset(inspect.signature(model.forward).parameters)

@@ -56,7 +56,7 @@ class TritonDecode:
             DIM=spec.head_dim,
             PADDED_DIM=padded_dim,
             TILE=min(max(TILE_BYTES // (padded_dim * spec.dtype.itemsize), MIN_DOT_SIZE), 64),
-            num_stages=2,
+            num_stages=2,  # pyright: ignore[reportCallIssue]
         )
         output = torch.empty_like(query)
         _join_shares[(count * spec.num_heads,)](

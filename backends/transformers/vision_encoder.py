@@ -82,7 +82,7 @@ class VisionEncoder(Engine):
         self._thread = thread
         self._tower: Any = load_model(AutoVisionTower, config)
         try:
-            self._processor = AutoImageProcessor.from_pretrained(config.checkpoint.path)
+            self._processor: Any = AutoImageProcessor.from_pretrained(config.checkpoint.path)
         except (OSError, ValueError) as error:
             raise LoadError(f"the processor of {config.name} cannot be loaded: {error}") from error
         self._processor_kwargs = config.settings.mm_processor_kwargs or {}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from ..errors import LoadError
 
@@ -22,6 +22,7 @@ SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "*
 WEIGHT_FORMS = (("model*.safetensors", "*/model.safetensors"), ("*.safetensors",), ("*.bin",))
 OTHER_RUNTIMES = ("onnx/*", "openvino/*", "original/*", "metal/*", "coreml/*")
 PROGRESS_INTERVAL = 5.0
+MB = 1_000_000
 
 
 def locate(
@@ -84,12 +85,13 @@ class _LoggedProgress(tqdm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("name", None)
-        self._logged_at = time.monotonic() - PROGRESS_INTERVAL
+        # The hub keeps one bar for the bytes on the wire, and one for those written.
+        self._is_shown = kwargs.get("unit") == "B" and kwargs.get("desc") != "Downloading bytes"
+        self._logged_at, self._logged_mb = time.monotonic(), 0
         super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
         is_due = time.monotonic() - self._logged_at >= PROGRESS_INTERVAL or self.n == self.total
-        if self.unit == "B" and self.n and self.total and is_due:
-            self._logged_at = time.monotonic()
-            log.info("downloading: %.1f of %.1f MB", self.n / 1e6, self.total / 1e6)
-        return True
+        if self._is_shown and is_due and (done_mb := self.n // MB) > self._logged_mb:
+            self._logged_at, self._logged_mb = time.monotonic(), done_mb
+            log.info("downloading: %d of %d MB", done_mb, (self.total or self.n) // MB)

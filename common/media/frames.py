@@ -25,7 +25,7 @@ def mark_videos(messages: Sequence[Message]) -> list[Message]:
 def spread_videos(
     prompt: str, media: Sequence[Media], image_placeholder: str
 ) -> tuple[str, tuple[Media, ...]]:
-    """The prompt with a placeholder for each frame, and the images in the order that it has them."""
+    """The prompt with a placeholder for each frame, and the images in their order in it."""
     queues = {
         VIDEO_MARK: (_frames(item) for item in media if item.modality == "video"),
         image_placeholder: ([item] for item in media if item.modality == "image"),

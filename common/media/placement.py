@@ -55,7 +55,9 @@ def _unplaced(
     text: str, items: Sequence[Modality], placeholders: Mapping[Modality, str]
 ) -> list[Modality]:
     """The items of each modality whose placeholder the text does not have already."""
-    counts = {modality: text.count(mark) if mark else 0 for modality, mark in placeholders.items()}
+    counts: dict[Modality, int] = {
+        modality: text.count(mark) if mark else 0 for modality, mark in placeholders.items()
+    }
     for modality, count in counts.items():
         if count not in (0, items.count(modality)):
             raise InvalidRequest(

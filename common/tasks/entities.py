@@ -81,9 +81,8 @@ def read_entities(
         if (group := tags[first].split("-", 1)[-1]) != OUTSIDE:
             start, end = spans[first, 0], spans[stop - 1, 1]
             score = float(scores[first:stop].mean())
-            entities.append(
-                Entity(group, *byte_offsets[[start, end]].tolist(), score, text[start:end])
-            )
+            start_byte, end_byte = byte_offsets[[start, end]].tolist()
+            entities.append(Entity(group, start_byte, end_byte, score, text[start:end]))
     return entities
 
 

@@ -59,10 +59,15 @@ def _encode_prompt(model: Model, prompt: str, candidates: Sequence[str]) -> list
         raise InvalidRequest("there are no candidates; send at least one")
     longest = len(prompt) + max(map(len, candidates))
     model.config.limits.check("max_text_chars", longest, "characters of prompt and candidate")
-    token_ids = model.planner.prompts.encode_text(prompt).token_ids
+    token_ids = _encode(model, prompt)
     if not token_ids:
         raise InvalidRequest("the prompt is empty, so nothing predicts a candidate; send a prompt")
     return token_ids
+
+
+def _encode(model: Model, text: str) -> list[int]:
+    model.tokenizer.check_fits(text, model.info.context_length)
+    return model.tokenizer.encode(text)
 
 
 def _plan(
@@ -70,7 +75,7 @@ def _plan(
 ) -> GenerateRequest | None:
     """None if the candidate adds no token."""
     # Tokenized as one text, since a token can span the join.
-    token_ids = model.planner.prompts.encode_text(prompt + candidate).token_ids
+    token_ids = _encode(model, prompt + candidate)
     pairs = enumerate(zip(prompt_ids, token_ids, strict=False))
     start = next((index for index, (a, b) in pairs if a != b), len(prompt_ids))
     if start == 0:  # That token swallowed the whole prompt, and nothing precedes it.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2
 
 from ...common.grpc_auth import token_from_environment
 from ..health import MODEL
@@ -60,8 +60,9 @@ class BackendClient:
     def wait_until_loaded(self) -> None:
         """For a backend that was started with a model. It exits if the load fails."""
         request = health_pb2.HealthCheckRequest(service=MODEL)
+        health = Stub(self.channel, health_pb2.DESCRIPTOR.services_by_name["Health"])
         with contextlib.suppress(grpc.RpcError):
-            for update in health_pb2_grpc.HealthStub(self.channel).Watch(request):
+            for update in health.Watch(request):
                 if update.status == update.SERVING:
                     return
         raise BackendError("the backend stopped before its model was loaded")
@@ -84,7 +85,7 @@ def free_address() -> str:
 
 
 @contextlib.contextmanager
-def spawned(command: Sequence[str], **popen_args: Any) -> Iterator[subprocess.Popen[bytes]]:
+def spawned(command: Sequence[str], **popen_args: Any) -> Iterator[subprocess.Popen[Any]]:
     """Run `command` in its own group; on the way out, SIGTERM to the group and then SIGKILL."""
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, **popen_args)
     try:

@@ -1,5 +1,5 @@
 import asyncio
-import os
+import itertools
 
 import pytest
 
@@ -32,8 +32,9 @@ def test_variants_differ_only_at_the_start_and_repeat(kind):
     for a, b in zip(first, second, strict=True):
         assert a.text.split()[:3] != b.text.split()[:3]
         assert a.text.split()[-15:] == b.text.split()[-15:]
-    shared = os.path.commonprefix([job.text for job in first])
-    assert len(shared.split()) == (30 if kind == Kind.PREFIX else 0)
+    columns = zip(*(job.text.split() for job in first), strict=True)
+    shared = list(itertools.takewhile(lambda words: len(set(words)) == 1, columns))
+    assert len(shared) == (30 if kind == Kind.PREFIX else 0)
 
 
 class Counting:
