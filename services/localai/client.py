@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import grpc
-from grpc_health.v1 import health_pb2
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ...common.grpc_auth import token_from_environment
 from ..health import MODEL
@@ -60,7 +60,7 @@ class BackendClient:
     def wait_until_loaded(self) -> None:
         """For a backend that was started with a model. It exits if the load fails."""
         request = health_pb2.HealthCheckRequest(service=MODEL)
-        health = Stub(self.channel, health_pb2.DESCRIPTOR.services_by_name["Health"])
+        health: Any = health_pb2_grpc.HealthStub(self.channel)
         with contextlib.suppress(grpc.RpcError):
             for update in health.Watch(request):
                 if update.status == update.SERVING:
