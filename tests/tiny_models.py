@@ -125,9 +125,13 @@ def build_llava(folder):
         | {"num_attention_heads": 2},
         image_token_index=_special("<image>"),
     )
+    tokenizer = build_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE.replace(
+        "<|vision_start|><|image_pad|><|vision_end|>", "<image>"
+    )
     processor = hf.LlavaProcessor(
         image_processor=hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
-        tokenizer=build_tokenizer(),
+        tokenizer=tokenizer,
         patch_size=8,
         num_additional_image_tokens=1,
         vision_feature_select_strategy="default",

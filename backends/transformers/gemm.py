@@ -17,6 +17,9 @@ MAX_ROTATION_SIZE = 64
 ACTIVATION_LEVELS = 63
 """Seven bits: AVX2 adds pairs of products in 16 bits, which eight would overflow."""
 
+# torch deprecates quantized tensors, but they are the only way to hand FBGEMM its weights.
+warnings.filterwarnings("ignore", ".*quantized tensor creation functions")
+
 
 def is_available() -> bool:
     return torch.backends.quantized.engine in ("x86", "fbgemm")
@@ -62,11 +65,9 @@ def _quantize(weight: Tensor, rotation: Tensor) -> Tensor:
         scales.append(rotated.abs().amax(1).clamp_min(1e-30) / 127)
         integers.append((rotated / scales[-1][:, None]).round().to(torch.int8))
     zero_points = torch.zeros(len(weight), dtype=torch.long)
-    # torch deprecates quantized tensors, but they are the only way to hand FBGEMM its weights.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.ops.aten._make_per_channel_quantized_tensor(
-            torch.cat(integers), torch.cat(scales).double(), zero_points, 0
-        )
+    return torch.ops.aten._make_per_channel_quantized_tensor(
+        torch.cat(integers), torch.cat(scales).double(), zero_points, 0
+    )
 
 
 def _hadamard(size: int) -> Tensor:

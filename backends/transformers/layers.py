@@ -7,6 +7,7 @@ import ctypes
 import inspect
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property, partial
 
@@ -16,6 +17,9 @@ from transformers import PreTrainedModel
 
 from . import gemm
 from .gemm import Gemm
+
+MAX_PACKING_THREADS = 8
+"""Each holds a second copy of the matrix that it packs."""
 
 
 class Fused:
@@ -71,11 +75,16 @@ def find_linear_groups(model: PreTrainedModel) -> list[list[str]]:
 
 def pack_linears(model: PreTrainedModel, groups: list[list[str]], *, int8: bool) -> int:
     """Replace each group that can be packed, and return the bytes that the packed weights take."""
-    num_bytes = 0
-    for paths in groups:
-        num_bytes += _pack_group(model, paths, int8)
+
+    @torch.no_grad()
+    def pack(paths: list[str]) -> int:
+        num_bytes = _pack_group(model, paths, int8)
         release_memory()
-    return num_bytes
+        return num_bytes
+
+    # FBGEMM packs on one thread, slowly. The output layer comes last, and is the largest.
+    with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_PACKING_THREADS)) as pool:
+        return sum(pool.map(pack, reversed(groups)))
 
 
 def _pack_group(model: PreTrainedModel, paths: list[str], int8: bool) -> int:

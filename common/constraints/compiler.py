@@ -100,7 +100,7 @@ class GrammarCompiler:
         tools = json.loads(schemas)
         turn = Turn(opening, constraint, tool_format, tools, mode, parallel)
         try:
-            what = f"the {constraint.kind} constraint" if constraint else "the tools"
+            what = f"the grammar ({constraint.kind})" if constraint else "the tools"
             return self._validated(turn, what)
         except InvalidRequest:
             # llguidance does not say which schema it objects to, so try each alone.

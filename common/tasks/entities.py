@@ -72,7 +72,7 @@ def read_entities(
     text: str, spans: np.ndarray, windows: Sequence[Tagged], names: dict[int, str]
 ) -> list[Entity]:
     """`spans` holds each token's start and end in characters."""
-    labels, scores = _stitch(windows, len(spans), [id for id in names if names[id] == OUTSIDE])
+    labels, scores = _stitch(windows, len(spans))
     tags = [names.get(label) or f"LABEL_{label}" for label in labels.tolist()]
     data = np.frombuffer(text.encode(), np.uint8)
     byte_offsets = np.append(np.flatnonzero((data & 0xC0) != 0x80), len(data))
@@ -104,13 +104,11 @@ def _tokenize(model: Model, text: str) -> tuple[Frame, np.ndarray, np.ndarray]:
     return Frame.probe(hf, 1), np.concatenate(token_ids), np.concatenate(spans)
 
 
-def _stitch(
-    windows: Sequence[Tagged], num_tokens: int, outside: list[int]
-) -> tuple[np.ndarray, np.ndarray]:
+def _stitch(windows: Sequence[Tagged], num_tokens: int) -> tuple[np.ndarray, np.ndarray]:
     """One label and score for each token.
 
-    Two windows meet where both see no entity, so that each entity comes whole from one of them,
-    and as near as may be to the middle of their overlap, where both have context on each side.
+    Two windows meet at a token on which they agree, so that the seam splits no entity, and as near
+    as may be to the middle of their overlap, where both have context on each side.
     """
     labels, scores = np.empty(num_tokens, int), np.empty(num_tokens, np.float32)
     end = 0
@@ -118,8 +116,7 @@ def _stitch(
         earlier = labels[window.start : end]
         later = window.labels[: len(earlier)]
         off_centre = abs(np.arange(len(earlier)) - len(earlier) // 2)
-        is_inside = ~(np.isin(earlier, outside) & np.isin(later, outside))
-        seam = np.lexsort((off_centre, earlier != later, is_inside))[0] if len(earlier) else 0
+        seam = np.lexsort((off_centre, earlier != later))[0] if len(earlier) else 0
         end = window.start + len(window.labels)
         labels[window.start + seam : end] = window.labels[seam:]
         scores[window.start + seam : end] = window.scores[seam:]

@@ -52,7 +52,7 @@ def load(engine):
 
 @pytest.fixture
 def smollm(load):
-    return load(SMOLLM, MaxModelLen=CONTEXT)
+    return load(SMOLLM, {"enable_prompt_embeds": True}, MaxModelLen=CONTEXT)
 
 
 @pytest.fixture

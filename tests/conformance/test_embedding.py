@@ -93,6 +93,7 @@ def test_a_request_for_another_model_is_refused(minilm, method):
         minilm.call(method, kind(ModelIdentity="another/model"))
 
 
+@pytest.mark.slow
 def test_pooling_none_gives_every_token(load, engine, original):
     server = load(MINILM, Type="SentenceTransformer", Options=["pooling:none"])
     if Feature.EMBED_TOKENS in LACKS[engine]:

@@ -62,10 +62,10 @@ def test_the_threshold_drops_what_scores_below_it(tagger):
 def test_a_text_of_many_windows_has_every_entity_whole_and_once(tagger):
     # Sentences of changing length move the names across the windows' borders.
     text = "".join(
-        f"Then Angela Merkel flew to New York City for a {'very ' * (n % 5)}nice café. "
+        f"Then George Washington flew to New York City for a {'very ' * (n % 5)}nice café. "
         for n in range(24)
     )
-    expected = re.finditer(b"(?P<PER>Angela Merkel)|(?P<LOC>New York City)", text.encode())
+    expected = re.finditer(b"(?P<PER>George Washington)|(?P<LOC>New York City)", text.encode())
     assert [(e.entity_group, e.start, e.end) for e in find(tagger, text)] == [
         (match.lastgroup, *match.span()) for match in expected
     ]

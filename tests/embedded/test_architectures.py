@@ -38,7 +38,7 @@ async def test_tiny_model(load, tiny, model_type):
     folder = tiny(model_type, torch.bfloat16)
     engine = await load(folder, max_num_batched_tokens=16, block_size=4)
     assert isinstance(engine.stepper.runner, PagedRunner) == (model_type in PAGED)
-    assert isinstance(engine.stepper.runner.model.lm_head, PackedLinear)
+    assert isinstance(engine.stepper.runner.model.get_output_embeddings(), PackedLinear)
     model = reference_model(folder)
     await check_greedy(engine, model, [random_prompt(n) for n in (45, 1, 7, 26)], 16)
 

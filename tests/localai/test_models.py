@@ -212,7 +212,7 @@ class TestEncoders:
         assert reply["usage"]["total_tokens"] > 30
 
     def test_entities(self, localai):
-        text = "Café news 😀: Angela Merkel visited Paris."
+        text = "Café news 😀: George Washington visited Paris."
         reply = localai.post("/api/pii/analyze", text=text, detectors=["ner"])
         found = {text.encode()[e["start"] : e["end"]]: e["entity_type"] for e in reply["entities"]}
-        assert (found[b"Angela Merkel"], found[b"Paris"]) == ("PER", "LOC")
+        assert (found[b"George Washington"], found[b"Paris"]) == ("PER", "LOC")

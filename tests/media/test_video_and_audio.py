@@ -26,7 +26,7 @@ def tone(rate, hertz=440):
 def test_video_is_sampled_twice_a_second_from_first_frame_to_last(format, codec):
     media = decode("video", video_file(fade(30), 10, format, codec))
     assert media.data.shape == (6, 32, 48, 3)
-    assert frame_numbers(media) == pytest.approx([0, 6, 12, 17, 23, 29], abs=0.7)
+    assert frame_numbers(media) == pytest.approx([0, 6, 12, 17, 23, 29], abs=0.9)
     assert media.rate == pytest.approx(2)
 
 

@@ -193,6 +193,7 @@ def test_the_tokenizer_comes_without_weights(stub, folder):
     assert all(name.endswith((".json", ".txt", ".jinja")) for name in archive.namelist())
 
 
+@pytest.mark.slow
 def test_smg_waits_for_a_loading_worker_and_fetches_its_tokenizer(folder, encode):
     address = free_address()
     command = [RUN_SH, "--engine", "scripted", "--addr", address, "--model", folder, "--router"]

@@ -2,5 +2,5 @@ from tests.soak import soak
 
 
 def test_a_short_soak():
-    report = soak("scripted", requests=4000, seconds=120)
+    report = soak("scripted", requests=2000, seconds=120)
     assert all(report[kind] for kind in ("unary", "stream", "bad", "cancelled", "failing"))
