@@ -9,7 +9,7 @@ import math
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -50,12 +50,14 @@ class StagedAdapter:
         return read_factors(Adapter(Path(self.path).name, self.path))
 
 
-def stage_adapters(config: ModelConfig) -> dict[str, StagedAdapter]:
+def stage_adapters(
+    config: ModelConfig, adjust: Callable[[Factors], Factors] = dict
+) -> dict[str, StagedAdapter]:
     """Each adapter under its name and, if there are several, their sum under `ALL_ADAPTERS`."""
     factors = {adapter.name: read_factors(adapter) for adapter in config.adapters}
     if len(factors) > 1:
         factors[ALL_ADAPTERS] = _concatenate(list(factors.values()))
-    return {name: _write(modules, config) for name, modules in factors.items()}
+    return {name: _write(adjust(modules), config) for name, modules in factors.items()}
 
 
 def read_factors(adapter: Adapter) -> Factors:

@@ -11,7 +11,7 @@ import uvloop
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, GenerateRequest
-from ...common.errors import EnginebayError, EngineError
+from ...common.errors import EnginebayError, EngineDead, EngineError
 from ...common.logs import configure_logging
 from ...common.vision import EncodeRequest, RemoteWrite
 from .. import start_engine
@@ -77,6 +77,8 @@ class Child:
                 self._link.send(Answered(id, await self._engine.write_remote(request)))
             else:
                 self._link.send(Answered(id, await self._engine.pool(request)))
+        except EngineDead as error:
+            self._link.send(Died(str(error)))
         except Exception as error:
             translated = _translate(error)
             self._link.send(Failed(id, type(translated).__name__, str(translated)))

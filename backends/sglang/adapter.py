@@ -18,7 +18,15 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_device, get_spec
 
 from ...common.config.schema import ModelConfig
-from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, PoolRequest, Step
+from ...common.engine import (
+    Engine,
+    EngineInfo,
+    Feature,
+    GenerateRequest,
+    PoolRequest,
+    Sampling,
+    Step,
+)
 from ...common.errors import EnginebayError, EngineDead, EngineError, Unsupported
 from ...common.tensor import Tensor
 from ..tensors import from_torch, to_torch
@@ -54,7 +62,16 @@ FEATURES = {
 async def start(config: ModelConfig) -> Engine:
     config = replace(config, scratch_dir=config.scratch_dir or tempfile.mkdtemp())
     main = SchedulerMain(config.checkpoint, Path(config.scratch_dir))
-    return SGLangEngine(config, launch(build_server_args(config), main), main)
+    engine = SGLangEngine(config, launch(build_server_args(config), main), main)
+    if Feature.GENERATE in engine.info.features:
+        # SGLang reads an adapter at its first use. One that does not fit must fail the load.
+        for adapter in config.adapters:
+            trial = GenerateRequest(
+                token_ids=[0], sampling=Sampling(max_tokens=1), adapter=adapter.name
+            )
+            async for _ in engine.generate(trial):
+                pass
+    return engine
 
 
 class SGLangEngine(Engine):

@@ -15,6 +15,7 @@ from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
 from ..lora import stage_adapters
 from ..versions import describe_mismatch
+from .lora import fill_fused_groups
 from .settings import environment, translate
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def build_server_args(config: ModelConfig, **overrides: Any) -> ServerArgs:
     """Also sets the environment variables that go with them. Call it once for a model."""
     types = {field.name: field.type for field in msgspec.structs.fields(ServerArgs)}
     args = translate(config, _select(config, types)) | overrides
-    if adapters := stage_adapters(config):
+    if adapters := stage_adapters(config, lambda each: fill_fused_groups(each, config.checkpoint)):
         args["enable_lora"] = True
         args["lora_paths"] = {name: adapter.path for name, adapter in adapters.items()}
         # Otherwise a module that the model lacks is skipped without a word.

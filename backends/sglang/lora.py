@@ -1,0 +1,47 @@
+"""Completes an adapter for the layers that SGLang fuses.
+
+It stacks Q, K and V, and gate and up, into one matrix each. An adapter that changes only some of a
+group would kill the scheduler, so the others get factors of zeros.
+"""
+
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from ...common.config.schema import Checkpoint
+from ..lora import Factors
+
+ATTENTION = ("q_proj", "k_proj", "v_proj")
+FEED_FORWARD = ("gate_proj", "up_proj")
+
+
+def fill_fused_groups(factors: Factors, checkpoint: Checkpoint) -> Factors:
+    present = _layer_names(checkpoint)
+    filled = dict(factors)
+    for module, (a, b) in factors.items():
+        parent, _, name = module.rpartition(".")
+        group = next((group for group in (ATTENTION, FEED_FORWARD) if name in group), ())
+        for other in present.intersection(group):
+            width = _attention_width(checkpoint, other) if group is ATTENTION else len(b)
+            filled.setdefault(
+                f"{parent}.{other}", (torch.zeros_like(a), torch.zeros(width, len(a)))
+            )
+    return filled
+
+
+def _layer_names(checkpoint: Checkpoint) -> set[str]:
+    """Some models have an `up_proj` with no gate. Without safetensors, assume the usual."""
+    names = set()
+    for path in Path(checkpoint.path).glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names.update(part for key in file.keys() for part in key.split("."))  # noqa: SIM118
+    return names or {*ATTENTION, *FEED_FORWARD}
+
+
+def _attention_width(checkpoint: Checkpoint, name: str) -> int:
+    config = checkpoint.hf_config | (checkpoint.hf_config.get("text_config") or {})
+    num_heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // num_heads
+    num_kv_heads = config.get("num_key_value_heads") or num_heads
+    return head_dim * (num_heads if name == "q_proj" else num_kv_heads)
