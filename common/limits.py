@@ -28,6 +28,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_top_logprobs: int = 20
     max_choices: int = 128
     max_embedding_inputs: int = 2048
+    max_documents: int = 65_536
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Self:

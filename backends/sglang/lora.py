@@ -24,9 +24,8 @@ def fill_fused_groups(factors: Factors, checkpoint: Checkpoint) -> Factors:
         group = next((group for group in (ATTENTION, FEED_FORWARD) if name in group), ())
         for other in present.intersection(group):
             width = _attention_width(checkpoint, other) if group is ATTENTION else len(b)
-            filled.setdefault(
-                f"{parent}.{other}", (torch.zeros_like(a), torch.zeros(width, len(a)))
-            )
+            zeros = torch.zeros_like(a), torch.zeros(width, len(a))
+            filled.setdefault(f"{parent}.{other}", zeros)
     return filled
 
 

@@ -41,6 +41,7 @@ async def rerank(model: Model, query: str, documents: Sequence[str], top_n: int 
     with admit(model, "rerank", Feature.RERANK) as record:
         if top_n < 0:
             raise InvalidRequest(f"top_n must be at least 1, or 0 for all documents, not {top_n}")
+        model.config.limits.check("max_documents", len(documents), "documents")
         activate = _activation(model)
         pairs = await asyncio.to_thread(_Pairs, model, query, documents)
 

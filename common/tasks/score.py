@@ -57,6 +57,7 @@ async def score(model: Model, prompt: str, candidates: Sequence[str]) -> list[Sc
 def _encode_prompt(model: Model, prompt: str, candidates: Sequence[str]) -> list[int]:
     if not candidates:
         raise InvalidRequest("there are no candidates; send at least one")
+    model.config.limits.check("max_documents", len(candidates), "candidates")
     longest = len(prompt) + max(map(len, candidates))
     model.config.limits.check("max_text_chars", longest, "characters of prompt and candidate")
     token_ids = _encode(model, prompt)

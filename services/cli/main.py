@@ -1,6 +1,7 @@
 """The entry point. Only the command that runs is imported, so each starts quickly."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Iterable
@@ -18,6 +19,9 @@ With no command, the arguments are those of `serve`. `--engine NAME` goes with a
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model's text or a file's name may hold what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = _take_engine(sys.argv[1:])
     if args == ["--version"]:
         typer.echo(f"enginebay {metadata.version('enginebay')}")

@@ -53,20 +53,20 @@ def _register(backends: BackendsDir, replace_stock: bool) -> None:
     root = (find_root() or next(iter(installs.values())).environment).resolve()
     home = next((path for path in (root, *root.parents) if path.parent == backends.path), None)
     if home and names.pop(home.name, None):
-        _report(f"kept {home.name}, which holds this installation")
+        typer.echo(f"kept {home.name}, which holds this installation")
 
     if shadows := [entry for entry in backends.find_shadows(names) if entry != home]:
         listed = ", ".join(entry.name for entry in shadows)
         if not replace_stock:
             fail(f"{listed} in {backends.path} would be in the way; --replace-stock moves it aside")
-        _report(f"moved {listed} to {backends.move_aside(shadows)}")
+        typer.echo(f"moved {listed} to {backends.move_aside(shadows)}")
     for name, install in names.items():
         backends.add(name, install.command, install.environment / "bin")
-        _report(f"registered {name}: {install.engine} {install.version or '(your own build)'}")
+        typer.echo(f"registered {name}: {install.engine} {install.version or '(your own build)'}")
     for engine in STOCK_ENGINES if replace_stock else ():
         if engine not in installs:
-            _report(f"left the name {engine} alone, as that engine is not installed")
-    _report("Restart LocalAI, which reads this folder when it starts.")
+            typer.echo(f"left the name {engine} alone, as that engine is not installed")
+    typer.echo("Restart LocalAI, which reads this folder when it starts.")
 
 
 def _choose_names(installs: dict[str, Install], replace_stock: bool) -> dict[str, Install]:
@@ -82,14 +82,10 @@ def _undo(backends: BackendsDir) -> None:
     ours = backends.ours()
     for entry in ours:
         backends.remove(entry)
-        _report(f"removed {entry.name}")
+        typer.echo(f"removed {entry.name}")
     restored, kept = backends.restore()
     for entry in restored:
-        _report(f"restored {entry.name}")
+        typer.echo(f"restored {entry.name}")
     for entry in kept:
-        _report(f"kept {entry}, as a newer {entry.name} has taken its place")
-    _report("Restart LocalAI." if ours or restored else "Nothing is registered here.")
-
-
-def _report(line: str) -> None:
-    typer.echo(line.encode(errors="backslashreplace").decode())
+        typer.echo(f"kept {entry}, as a newer {entry.name} has taken its place")
+    typer.echo("Restart LocalAI." if ours or restored else "Nothing is registered here.")

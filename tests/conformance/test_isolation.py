@@ -1,14 +1,17 @@
 """One request never harms another."""
 
+import base64
+import io
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+from PIL import Image
 
 from tests.conformance.usage import wait_until_idle
-from tests.harness import Code, chat, raw
+from tests.harness import Code, chat, raw, refused
 
 STORY = "Once upon a time"
 EXPLODING = "root ::= a\n" + 'a ::= a a a | a a | [a-z ] | ""\n'
@@ -97,3 +100,23 @@ def test_200_streams_cancelled_at_once_leave_the_engine_idle(smollm, witness):
         stream.cancel()
     smollm.wait_for_state("READY", timeout=60)
     wait_until_idle(smollm)
+
+
+def check_refused_beside_another(server, options, *words):
+    alone = server.predict(raw(STORY, Tokens=3)).message
+    beside = server.future("Predict", raw(STORY, Tokens=3))
+    with refused(Code.INVALID_ARGUMENT, *words):
+        server.predict(options)
+    assert beside.result().message.decode() == alone
+
+
+def test_a_template_that_raises(granite):
+    options = chat("Hi", Metadata={"chat_template_kwargs": '{"documents": 5}'})
+    check_refused_beside_another(granite, options, "chat template")
+
+
+def test_an_image_bomb(smolvlm):
+    file = io.BytesIO()
+    Image.new("1", (12_000, 12_000)).save(file, "PNG")
+    options = chat("Hi", Images=[base64.b64encode(file.getvalue()).decode()])
+    check_refused_beside_another(smolvlm, options, "Images[0]", "max_image_pixels")

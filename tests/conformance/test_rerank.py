@@ -74,5 +74,7 @@ def test_bad_input_is_refused(ranker):
         rerank(ranker, QUERY, DOCUMENTS, top_n=-1)
     with refused(Code.INVALID_ARGUMENT, "max_text_chars"):
         rerank(ranker, QUERY, ["fine", "a" * 4_000_001])
+    with refused(Code.INVALID_ARGUMENT, "max_documents"):
+        rerank(ranker, QUERY, [""] * 65_537)
     with refused(Code.INVALID_ARGUMENT, "embeddings"):
         ranker.call("Embedding", pb.PredictOptions(Embeddings="a"))

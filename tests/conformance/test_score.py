@@ -79,8 +79,9 @@ def test_the_prompt_is_computed_once(smollm, reference):
         ("", ["Hello"], "prompt is empty"),
         ("Hello", [" you", " there" * 600], "context"),
         ("Hello", ["a" * 4_000_000], "max_text_chars"),
+        ("Hello", [""] * 65_537, "max_documents"),
     ],
-    ids=["no candidates", "no prompt", "too long", "over the limit"],
+    ids=["no candidates", "no prompt", "too long", "over the limit", "too many"],
 )
 def test_bad_input_is_refused(smollm, prompt, candidates, words):
     with refused(Code.INVALID_ARGUMENT, words):

@@ -123,3 +123,9 @@ def test_a_misspelt_argument_is_found_by_the_installed_engine(config, name, mean
     result = run_doctor(name, config(f"engine_args: {{{meant[:-1]}: 1}}"))
     assert result.returncode == 1
     assert f"did you mean {meant!r}" in result.stdout
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(config):
+    command = [RUN_SH, "doctor", "--config", config("name: Zoë")]
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert "Zo\\xeb" in subprocess.check_output(command, env=env, text=True)
