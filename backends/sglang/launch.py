@@ -36,9 +36,10 @@ class Manager(TokenizerManager):
     def auto_create_handle_loop(self) -> None:
         """SGLang's version also installs signal handlers. `SGLangEngine` runs the loop."""
 
-    def _validate_one_request(self, obj: Any, input_ids: list[int], **kwargs: Any) -> None:
+    def _validate_one_request(self, obj: Any, input_ids: list[int] | None, **kwargs: Any) -> None:
         # Only here is the length known of a prompt whose media placeholders have been expanded.
-        if isinstance(obj, GenerateReqInput):
+        # With remote encoders there may be no ids yet; the scheduler then expands and clamps.
+        if isinstance(obj, GenerateReqInput) and input_ids is not None:
             params = obj.sampling_params
             context_length = self.max_req_input_len + 1
             params["max_new_tokens"] = clamp_max_tokens(
