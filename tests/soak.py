@@ -6,6 +6,7 @@ grows more than 5% after warm-up.
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import re
@@ -20,7 +21,7 @@ import psutil
 from enginebay.services.localai.client import CHANNEL_OPTIONS, SERVICE, free_address
 from enginebay.services.rpc import Stub
 from tests.checkpoints import GRANITE, SMOLLM, fetch
-from tests.harness import WEATHER, Answer, Code, chat, raw, run_server, script, wait_until
+from tests.harness import WEATHER, Answer, Code, chat, raw, run_server, script
 
 WARM_UP = 0.2
 MAX_GROWTH = 0.05
@@ -142,6 +143,7 @@ async def send_many(address, work, rng, requests, seconds):
 
 
 def measure(server, http):
+    gc.collect()  # grpc.aio keeps a closed channel connected until its cancelled calls are freed.
     # This needs every block of the real engine's cache, so it would wait for ever on a lost one.
     server.call("Predict", raw(" a" * (CONTEXT - 2), Tokens=1), timeout=120)
     server.wait_for_state("READY", timeout=10)
@@ -156,22 +158,31 @@ def measure(server, http):
     return counts, sum(process.memory_info().rss for process in processes)
 
 
+def leaks(before, after):
+    return [name for name in before if after[name] > before[name]]
+
+
 def soak(engine, requests, seconds, seed=0):
     rng, http = random.Random(seed), free_address()
-    with run_server("--http", http, "--log-level=warning", engine=engine) as server:
+    with (
+        run_server("--http", http, "--log-level=warning", engine=engine) as server,
+        asyncio.Runner() as loop,
+    ):
         work = (ScriptedWork if engine == "scripted" else RealWork)(server)
 
         def run(share):
             size = round(requests * share), seconds * share
-            return asyncio.run(send_many(server.address, work, rng, *size))
+            return loop.run(send_many(server.address, work, rng, *size))
 
         started_at = time.monotonic()
         counts = run(WARM_UP)
         before, warm_memory = measure(server, http)
         counts += run(1 - WARM_UP)
-        # Connections take a moment to close.
-        wait_until(lambda: all(n <= before[key] for key, n in measure(server, http)[0].items()), 10)
+        deadline = time.monotonic() + 10  # Connections take a moment to close.
         after, memory = measure(server, http)
+        while leaks(before, after) and time.monotonic() < deadline:
+            after, memory = measure(server, http)
+        assert not leaks(before, after), (before, after)
         assert "Traceback" not in server.log
     assert after["requests_waiting"] == after["requests_running"] == 0
     report = {

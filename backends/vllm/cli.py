@@ -1,4 +1,4 @@
-"""vLLM's own command line, which `local-ai worker vllm` runs through the backend's run.sh."""
+"""vLLM's own command line, which `local-ai p2p-worker vllm` runs through the backend's run.sh."""
 
 import os
 import sys

@@ -49,7 +49,7 @@ def _take_engine(args: list[str]) -> list[str]:
 
 
 def _is_for_vllm(args: list[str]) -> bool:
-    """`local-ai worker vllm` runs the vllm backend's run.sh with vLLM's own `serve MODEL`."""
+    """`local-ai p2p-worker vllm` runs the vllm backend's run.sh with vLLM's own `serve MODEL`."""
     has_model = len(args) > 1 and args[0] == "serve" and not args[1].startswith("-")
     return has_model and current_engine() == "vllm"
 
