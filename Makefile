@@ -26,8 +26,9 @@ demo: $(INSTALLED) ## Install, then stream a tool call round trip from a real mo
 test: $(DEV) ## Install, then run the tests on the embedded engine
 	$(PYTEST) $(ARGS)
 
-test-slow: $(DEV) ## Run the opt-in tests, which load further models
+test-slow: $(DEV) engine-envs ## Run the opt-in tests, which load further models
 	$(PYTEST) -m slow $(ARGS)
+	for engine in $(ENGINES); do $(PYTEST) tests/conformance -m slow --engine $$engine || exit; done
 
 engine-envs: ## Build CPU test environments for vLLM and SGLang, unless they are installed
 	$(WITH_UV) for engine in $(ENGINES); do \
@@ -39,7 +40,7 @@ engine-envs: ## Build CPU test environments for vLLM and SGLang, unless they are
 test-engines: $(DEV) engine-envs ## Run the conformance suite on vLLM and SGLang (ENGINES=vllm for one)
 	for engine in $(ENGINES); do $(PYTEST) tests/conformance --engine $$engine $(ARGS) || exit; done
 ifeq ($(origin ENGINES),file)
-	$(PYTEST) -m 'engines and not slow' $(ARGS)
+	$(PYTEST) -m '(engines or long) and not slow' $(ARGS)
 endif
 
 check-vllm: $(DEV) ## Check the adapter against the classes of the pinned official vLLM

@@ -44,7 +44,7 @@ class Bench(contextlib.ExitStack):
     def add(self, name: str, starting: contextlib.AbstractContextManager[Side]) -> None:
         console.log(f"starting {name}")
         side = self.sides[name] = self.enter_context(starting)
-        _check(name, side.run([Job(f"warm up {n} " * 40, 4) for n in range(2)], 2))
+        _warm_up(name, side)
         _signal(side, psutil.Process.suspend)
         self.callback(_signal, side, psutil.Process.resume)
 
@@ -61,6 +61,7 @@ class Bench(contextlib.ExitStack):
         for number in range(self.rounds):
             for name in reversed(results) if number % 2 else results:
                 with self.awake(name) as side:
+                    _warm_up(name, side)  # The system may have paged it out meanwhile.
                     summary = side.run(load.jobs(f"{title} {number} {name}"), load.concurrency)
                 results[name].append(_check(name, summary))
         report(title, results)
@@ -106,6 +107,10 @@ def _signal(side: Side, send: Callable[[psutil.Process], None]) -> None:
     for process in processes(side):
         with contextlib.suppress(psutil.NoSuchProcess):
             send(process)
+
+
+def _warm_up(name: str, side: Side) -> None:
+    _check(name, side.run([Job("One, two, three, four, five, six, seven,", 3)], 1))
 
 
 def _check(name: str, summary: Summary) -> Summary:

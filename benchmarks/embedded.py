@@ -14,7 +14,7 @@ from . import sides
 from .compare import Bench, Load, Results, Side, console, first_token_ms, processes
 
 THREADS = len(os.sched_getaffinity(0))
-ONE_STREAM = Load(Workload(num_requests=2).jobs, concurrency=1)
+ONE_STREAM = Load(Workload(num_requests=1).jobs, concurrency=1)
 SIXTEEN_STREAMS = Load(Workload(num_requests=16).jobs, concurrency=16)
 EDIT = '''<|im_start|>user
 Rename the function to `summarize` and change nothing else.

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from enginebay.common.config.hub import locate
+from enginebay.services.bench.workload import Workload
 
 from . import sides
-from .compare import Bench
-from .embedded import ONE_STREAM, SIXTEEN_STREAMS
+from .compare import Bench, Load
 
 
 def vllm(bench: Bench) -> None:
@@ -42,8 +42,10 @@ def sglang(bench: Bench) -> None:
 
 def _compare_with_enginebay(bench: Bench, engine: str, env: Mapping[str, str]) -> None:
     bench.add("Enginebay", sides.enginebay(engine, env=env))
-    bench.compare(f"{engine}, 1 stream", ONE_STREAM)
-    bench.compare(f"{engine}, 16 streams", SIXTEEN_STREAMS)
+    for count in (1, 16):
+        # Short prompts, as reading one takes long on a CPU and would hide what each token costs.
+        workload = Workload(num_requests=count, prompt_tokens=16, output_tokens=32)
+        bench.compare(f"{engine}, {count} at once", Load(workload.jobs, count))
 
 
 def _flags(arguments: Mapping[str, Any]) -> list[str]:

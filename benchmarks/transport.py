@@ -24,7 +24,7 @@ def paced(bench: Bench) -> None:
     """CPU for each token, with 64 streams at 50 tokens a second and the tool parser on."""
     bench.add("bare grpc.aio", sides.bare_grpc(PACE))
     bench.add("Enginebay", sides.enginebay("scripted", interval=PACE, **SCRIPT))
-    bench.compare("64 paced streams", _chats(64, output_tokens=512))
+    bench.compare("64 paced streams", _chats(64, output_tokens=400))
 
 
 def flat_out(bench: Bench) -> None:

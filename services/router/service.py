@@ -81,6 +81,10 @@ class RouterServicer:
             with self._model():
                 return pb.HealthCheckResponse(status="OK")
         except (Unavailable, EngineDead) as error:
+            # smg registers a worker at its first answer of any kind, and asks for the model's name
+            # only then. So there must be no answer until there is a name.
+            if self._host.is_loading:
+                raise
             return pb.HealthCheckResponse(status=str(error))
 
     async def GetModelInfo(

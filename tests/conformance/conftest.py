@@ -15,7 +15,13 @@ SMALL_IMAGES = {"size": {"longest_edge": 512}}
 MODEL_FIXTURES = ("smollm", "granite", "smolvlm")
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--engine") != "transformers":  # There, each load takes a minute.
+        for item in items:
+            if {"ranker", "tagger"} & set(item.fixturenames):
+                item.add_marker(pytest.mark.slow)
+
     def group(item):
         uses = [name in item.fixturenames for name in MODEL_FIXTURES]
         return [*uses, True].index(True), item.get_closest_marker("unloads") is not None

@@ -116,6 +116,7 @@ def test_an_example_passes_on_its_engine(example):
 
 
 @pytest.mark.engines
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "meant"), [("vllm", "cpu_offload_gb"), ("sglang", "schedule_policy")]
 )

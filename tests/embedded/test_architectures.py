@@ -52,6 +52,7 @@ async def test_tiny_model(load, tiny, model_type):
     assert states.to_numpy() == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [SMOLLM, GRANITE])
 async def test_real_model(load, name):
     folder = fetch(name)

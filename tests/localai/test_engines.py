@@ -66,7 +66,6 @@ def test_the_vllm_worker_command_reaches_vllm(site):
     ranks = ["--data-parallel-size=2", "--data-parallel-size-local=1", "--start-rank=1"]
     head = ["--master-addr=127.0.0.1", "--master-port=1"]
     # vLLM names the arguments that it does not know, before it loads or connects to anything.
-    result = site.command(
-        "p2p-worker", "vllm", site.link(SMOLLM), *ranks, *head, "--vllm-arg=--nope"
-    )
+    arguments = site.link(SMOLLM), *ranks, *head, "--vllm-arg=--nope"
+    result = site.command("p2p-worker", "vllm", *arguments)
     assert "unrecognized arguments: --nope\n" in result.stdout + result.stderr

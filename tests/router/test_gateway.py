@@ -16,6 +16,8 @@ from tests.checkpoints import SMOLLM, fetch
 from tests.harness import CLOCK, chat, raw, run_server, wait_until
 from tests.router.support import run_gateway
 
+pytestmark = pytest.mark.long
+
 ENGINES = os.environ.get("ENGINEBAY_TEST_FLEET", "transformers,transformers").split(",")
 QUESTION = "What is the capital of France?"
 COUNTING = "1, 2, 3,"

@@ -193,12 +193,12 @@ def test_the_tokenizer_comes_without_weights(stub, folder):
     assert all(name.endswith((".json", ".txt", ".jinja")) for name in archive.namelist())
 
 
-@pytest.mark.slow
 def test_smg_waits_for_a_loading_worker_and_fetches_its_tokenizer(folder, encode):
     address = free_address()
     command = [RUN_SH, "--engine", "scripted", "--addr", address, "--model", folder, "--router"]
     command += ["--name", "late", "-o", "load_seconds:3", "-o", f"chat_template:{TEMPLATE}"]
-    args = ("--model-path", "/from-worker", "--health-check-interval-secs", "1")
+    args = ["--model-path", "/from-worker", "--health-check-interval-secs", "1"]
+    args += ["--worker-startup-check-interval", "1"]  # So that it asks during the load.
     with spawned(command), run_gateway([address], *args) as gateway:
         gateway.wait_for_workers(1)
         prompt = script("Hello")

@@ -114,7 +114,6 @@ async def test_death_is_noticed_while_idle(vlm):
         await run(vlm)
 
 
-@pytest.mark.slow
 async def test_a_failed_load_has_the_cause_from_the_engines_process(tmp_path):
     with pytest.raises(LoadError, match="KV cache"):
         await load(fetch(SMOLLM), tmp_path, max_model_len=8192, kv_cache_memory_bytes=8 << 20)
@@ -138,7 +137,6 @@ async def assert_as_transformers(folder, model, inputs, token_ids, media=(), **e
     assert found == pytest.approx(logprobs.tolist(), abs=5e-3)
 
 
-@pytest.mark.slow
 async def test_video(tmp_path):
     model, processor = save_vision_model(tmp_path)
     frames = np.random.default_rng(0).integers(0, 256, (4, 336, 336, 3), np.uint8)
@@ -149,7 +147,6 @@ async def test_video(tmp_path):
     await assert_as_transformers(tmp_path, model, inputs, processor.tokenizer.encode(text), media)
 
 
-@pytest.mark.slow
 async def test_audio(tmp_path):
     model, processor = save_audio_model(tmp_path)
     text, samples = f"{AUDIO}Who speaks?", np.sin(np.arange(8000, dtype=np.float32) / 9)
@@ -158,7 +155,6 @@ async def test_audio(tmp_path):
     await assert_as_transformers(tmp_path, model, inputs, processor.tokenizer.encode(text), media)
 
 
-@pytest.mark.slow
 async def test_two_ranks(tmp_path):
     model, _ = save_vision_model(tmp_path)
     inputs = {"input_ids": torch.tensor([TEXT])}

@@ -19,11 +19,11 @@ def run_checks(*args):
 
 
 @pytest.mark.engines
-def test_arguments_and_a_running_engine():
-    run_checks("check_api.py", "check_engine.py")
+def test_arguments_and_signatures():
+    run_checks("check_api.py")
 
 
 @pytest.mark.engines
 @pytest.mark.slow
-def test_further_loads():
-    run_checks("check_engine.py", "-m", "slow")
+def test_running_engines():
+    run_checks("check_engine.py")
