@@ -58,7 +58,7 @@ def load(engine):
 
 @pytest.fixture
 def smollm(load):
-    return load(SMOLLM, {"enable_prompt_embeds": True}, MaxModelLen=CONTEXT)
+    return load(SMOLLM, MaxModelLen=CONTEXT)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from enginebay.services.completion import completion_pb2
 from enginebay.services.completion.service import SERVICE
 from enginebay.services.rpc import Stub
 from tests.checkpoints import SMOLLM
+from tests.conformance.conftest import CONTEXT
 from tests.harness import chat
 
 # The official client calls /v1/completions deprecated.
@@ -45,7 +46,9 @@ def test_response_format_is_enforced(smollm):
     assert json.loads(reply.choices[0].message.content) in schema["enum"]
 
 
-def test_input_embeddings_equal_ids_on_both_protocols(smollm, reference):
+@pytest.mark.slow
+def test_input_embeddings_equal_ids_on_both_protocols(load, reference):
+    server = load(SMOLLM, {"enable_prompt_embeds": True}, MaxModelLen=CONTEXT)
     ids = reference.encode_chat(QUESTION)
     rows = reference.model.get_input_embeddings().weight[ids].numpy()
     tensor = {"dtype": "float32", "shape": rows.shape, "data": rows.tobytes()}
@@ -54,11 +57,11 @@ def test_input_embeddings_equal_ids_on_both_protocols(smollm, reference):
 
     for prompt in ({"token_ids": {"ids": ids}}, {"embeddings": tensor}):
         request = completion_pb2.CompleteRequest(**prompt, sampling=sampling)
-        chunks = Stub(smollm.channel, SERVICE).Complete(request, metadata=smollm.metadata)
+        chunks = Stub(server.channel, SERVICE).Complete(request, metadata=server.metadata)
         assert "".join(chunk.text for chunk in chunks) == expected
 
     as_json = {"prompt_embeds": tensor | {"data": base64.b64encode(tensor["data"]).decode()}}
-    with connect(smollm) as client:
+    with connect(server) as client:
         for prompt in ({"prompt": ids}, {"prompt": None, "extra_body": as_json}):
             reply = client.completions.create(model=SMOLLM, **prompt, **sampling)
             assert (reply.choices[0].text, reply.usage.prompt_tokens) == (expected, len(ids))
