@@ -13,20 +13,23 @@ TOKEN = "conformance"
 CONTEXT = 512
 SMALL_IMAGES = {"size": {"longest_edge": 512}}
 MODEL_FIXTURES = ("smollm", "granite", "smolvlm")
+POOLING_FIXTURES = frozenset({"minilm", "ranker", "tagger"})
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--engine") != "transformers":  # There, each load takes a minute.
-        for item in items:
-            if {"ranker", "tagger"} & set(item.fixturenames):
-                item.add_marker(pytest.mark.slow)
-
     def group(item):
         uses = [name in item.fixturenames for name in MODEL_FIXTURES]
         return [*uses, True].index(True), item.get_closest_marker("unloads") is not None
 
     places = [i for i, item in enumerate(items) if item.nodeid.startswith("tests/conformance/")]
+    is_default = config.getoption("--engine") == "transformers"
+    for item in (items[i] for i in places):
+        # `make test` has time for one model. Another engine takes a minute for each load.
+        if is_default and "smollm" not in item.fixturenames:
+            item.add_marker(pytest.mark.long)
+        elif POOLING_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     for place, item in zip(places, sorted((items[i] for i in places), key=group), strict=True):
         items[place] = item
 

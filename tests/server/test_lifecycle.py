@@ -27,6 +27,8 @@ from tests.harness import (
     wait_until_gone,
 )
 
+pytestmark = pytest.mark.long
+
 ENDLESS = raw(script(" a", repeat=10**4, interval=0.05))
 Status = health_pb2.HealthCheckResponse
 

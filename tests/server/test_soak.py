@@ -1,6 +1,9 @@
+import pytest
+
 from tests.soak import soak
 
 
+@pytest.mark.long
 def test_a_short_soak():
     report = soak("scripted", requests=2000, seconds=120)
     assert all(report[kind] for kind in ("unary", "stream", "bad", "cancelled", "failing"))
