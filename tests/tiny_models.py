@@ -53,6 +53,11 @@ ARCHITECTURES = {
     "qwen2": DECODER,
     "qwen3": DECODER | {"head_dim": 16},
     "mistral": DECODER | {"sliding_window": 12},
+    "smollm3": DECODER | {"no_rope_layers": [1, 0]},
+    "granite": DECODER | {"residual_multiplier": 0.5, "attention_multiplier": 0.2},
+    "granitemoehybrid": DECODER
+    | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 64}
+    | {"mamba_n_heads": 4},
     "gemma2": DECODER | SLIDING | {"head_dim": 8, "attn_logit_softcapping": 2.0},
     "gemma3_text": DECODER | SLIDING | {"head_dim": 8},
     "qwen3_moe": DECODER | EXPERTS | {"num_experts": 4},

@@ -18,6 +18,7 @@ from .arguments import Arguments
 from .attention import KVCache, LayerSpec
 from .blocks import BlockPool
 from .capacity import Capacity, plan_capacity, wanted_context
+from .dense import shorten_layers
 from .layers import find_linear_groups, fuse_norms, pack_linears
 from .loading import INT8, load_model
 from .paged import DecodeKernel, PagedRunner
@@ -46,9 +47,11 @@ class Assembly:
 def assemble(config: ModelConfig, arguments: Arguments) -> Assembly:
     model = load_model(_auto_class(config), config)
     adapters = Adapters(model, {name: each.read() for name, each in stage_adapters(config).items()})
-    linear_groups = find_linear_groups(model) if _can_pack(config, arguments, model) else []
+    packs_weights = _can_pack(config, arguments, model)
     probe = Probe(model, adapters)
     if specs := probe.enable_paging(wanted_context(config)):
+        if not adapters.names:  # They hook the layers' own parts.
+            shorten_layers(model)
         costs = 0, sum(spec.bytes_per_token for spec in specs)
         capacity = plan_capacity(config, arguments, model.device, *costs)
         cache = _allocate(specs, capacity, arguments, model.device)
@@ -63,6 +66,7 @@ def assemble(config: ModelConfig, arguments: Arguments) -> Assembly:
             log.warning("ignoring 'num_speculative_tokens': the plain path cannot undo a guess")
 
     fuse_norms(model)
+    linear_groups = find_linear_groups(model) if packs_weights else []
     weight_bytes = pack_linears(model, linear_groups, int8=config.settings.quantization == INT8)
     weight_bytes += sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
     adapters.attach()

@@ -43,9 +43,13 @@ def _attention(
 AttentionInterface.register(NAME, _attention)
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return _current.get()(query, key, value, {})
+
+
 @contextmanager
-def attending(attend: Attend) -> Iterator[None]:
-    token = _current.set(attend)
+def attending(function: Attend) -> Iterator[None]:
+    token = _current.set(function)
     try:
         yield
     finally:

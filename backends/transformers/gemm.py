@@ -14,6 +14,7 @@ Gemm = Callable[[Tensor], Tensor]
 ROWS_AT_ONCE = 4096
 """Weights are converted in slices, so that an output layer needs no second copy of itself."""
 MAX_ROTATION_SIZE = 64
+TINY = 1e-30
 ACTIVATION_LEVELS = 63
 """Seven bits: AVX2 adds pairs of products in 16 bits, which eight would overflow."""
 
@@ -51,7 +52,11 @@ def pack_int8(weight: Tensor, bias: Tensor | None) -> Gemm:
 
     def gemm(x: Tensor) -> Tensor:
         x = x.reshape(-1, size).mm(rotation).view_as(x)
-        scales = x.abs().amax(-1, keepdim=True).clamp_min_(1e-30)
+        if x.numel() == x.shape[-1]:  # One token, whose scale FBGEMM applies at no cost.
+            scale = max(torch.linalg.vector_norm(x, torch.inf).item(), TINY) / ACTIVATION_LEVELS
+            output = linear(x, scale, ACTIVATION_LEVELS + 1, packed)
+            return output if bias is None else output.add_(bias)
+        scales = x.abs().amax(-1, keepdim=True).clamp_min_(TINY)
         output = linear(x.div_(scales), 1 / ACTIVATION_LEVELS, ACTIVATION_LEVELS + 1, packed)
         return output.mul_(scales) if bias is None else bias.addcmul(output, scales)
 
@@ -62,7 +67,7 @@ def _quantize(weight: Tensor, rotation: Tensor) -> Tensor:
     integers, scales = [], []
     for rows in weight.split(ROWS_AT_ONCE):
         rotated = rows.reshape(-1, len(rotation)).mm(rotation).view_as(rows)
-        scales.append(rotated.abs().amax(1).clamp_min(1e-30) / 127)
+        scales.append(rotated.abs().amax(1).clamp_min(TINY) / 127)
         integers.append((rotated / scales[-1][:, None]).round().to(torch.int8))
     zero_points = torch.zeros(len(weight), dtype=torch.long)
     return torch.ops.aten._make_per_channel_quantized_tensor(

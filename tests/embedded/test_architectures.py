@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from enginebay.backends.transformers.dense import FAMILIES, DenseLayer
 from enginebay.backends.transformers.layers import PackedLinear
 from enginebay.backends.transformers.paged import PagedRunner
 from enginebay.common.engine import Feature, PoolRequest
@@ -19,9 +20,14 @@ from tests.embedded.helpers import (
     reference_logprobs,
     reference_model,
 )
-from tests.tiny_models import ARCHITECTURES
+from tests.tiny_models import ARCHITECTURES, build_text_model
 
-PAGED = {"llama", "qwen2", "qwen3", "mistral", "gemma3_text", "qwen3_moe", "gpt2"}
+DENSE = {family.lower() for family in FAMILIES}
+PAGED = DENSE | {"gemma3_text", "qwen3_moe", "gpt2"}
+
+
+def count_dense_layers(engine):
+    return sum(isinstance(each, DenseLayer) for each in engine.stepper.runner.model.modules())
 
 
 async def check_greedy(engine, model, prompts, max_tokens):
@@ -38,6 +44,7 @@ async def test_tiny_model(load, tiny, model_type):
     folder = tiny(model_type, torch.bfloat16)
     engine = await load(folder, max_num_batched_tokens=16, block_size=4)
     assert isinstance(engine.stepper.runner, PagedRunner) == (model_type in PAGED)
+    assert count_dense_layers(engine) == (2 if model_type in DENSE else 0)
     assert isinstance(engine.stepper.runner.model.get_output_embeddings(), PackedLinear)
     model = reference_model(folder)
     await check_greedy(engine, model, [random_prompt(n) for n in (45, 1, 7, 26)], 16)
@@ -67,6 +74,21 @@ async def test_real_model(load, name):
     await check_greedy(engine, reference_model(folder), [*map(tokenizer.encode, texts)], 10)
 
 
+@pytest.mark.parametrize(
+    ("config", "num_dense"),
+    [({"attention_bias": True, "mlp_bias": True}, 2), ({"hidden_act": "gelu"}, 0)],
+)
+async def test_a_layer_is_shortened_only_if_it_computes_the_same(load, tmp_path, config, num_dense):
+    model = reference_model(folder := build_text_model(tmp_path / "model", **config))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Biases begin as zeros, and norms as ones.
+            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    model.save_pretrained(folder)
+    engine = await load(folder)
+    assert count_dense_layers(engine) == num_dense
+    await check_greedy(engine, model, [random_prompt(20), [5]], 12)
+
+
 async def test_longrope_is_batched_below_its_switch(load, tiny):
     engine = await load(tiny("phi3"), max_model_len=32)
     assert isinstance(engine.stepper.runner, PagedRunner)
@@ -80,7 +102,7 @@ async def test_float32_weights_are_not_narrowed(load, tiny):
 
 async def test_bfloat16_stays_near_float32(load, tiny):
     engine = await load(tiny(), dtype="bfloat16")
-    assert (engine.info.dtype, type(engine.stepper.runner)) == ("bfloat16", PagedRunner)
+    assert (engine.info.dtype, count_dense_layers(engine)) == ("bfloat16", 2)
     prompt = random_prompt(20)
     reply = await ask(engine, prompt, logprobs=0)
     expected = reference_logprobs(reference_model(tiny()), prompt + reply.token_ids)
