@@ -26,7 +26,7 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     options.add_argument("names", nargs="*", metavar="NAME", help="all, if none is given")
-    options.add_argument("--rounds", type=int, default=3)
+    options.add_argument("--rounds", type=int, default=5)
     options.add_argument("--plot", type=Path, help="where to draw the results of `embedded`")
     args = options.parse_args()
     if unknown := [name for name in args.names if name not in BENCHMARKS]:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, cast
 
-from msgspec import Struct, msgpack
+from msgspec import Raw, Struct, msgpack
 
 from ...common import errors
 from ...common.config.schema import ModelConfig
@@ -70,29 +70,30 @@ ToFront = Loaded | Stepped | Answered | Failed | Died
 
 
 class Link(asyncio.Protocol):
-    """Length-prefixed MessagePack. What one turn of the loop sends leaves in one write."""
+    """Length-prefixed MessagePack. What one turn of the loop sends leaves as one array."""
 
     def __init__(
         self, incoming: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._decode = msgpack.Decoder(incoming).decode
+        self._decode = msgpack.Decoder(list[incoming]).decode
         self._encode = msgpack.Encoder().encode
         self._on_message = on_message
         self._on_close = on_close
         self._inbox = bytearray()
-        self._outbox: list[bytes] = []
+        self._outbox: list[Raw] = []
 
     def send(self, message: Message) -> None:
-        body = self._encode(message)
+        encoded = Raw(self._encode(message))  # Now, so that a bad one fails only its sender.
         if not self._outbox:
             self._loop.call_soon(self.flush)
-        self._outbox += len(body).to_bytes(HEADER_SIZE), body
+        self._outbox.append(encoded)
 
     def flush(self) -> None:
-        frames, self._outbox = self._outbox, []
-        if frames and not self._transport.is_closing():
-            self._transport.write(b"".join(frames))
+        messages, self._outbox = self._outbox, []
+        if messages and not self._transport.is_closing():
+            body = self._encode(messages)
+            self._transport.writelines([len(body).to_bytes(HEADER_SIZE), body])
 
     def close(self) -> None:
         self.flush()
@@ -112,6 +113,7 @@ class Link(asyncio.Protocol):
                 end = start + int.from_bytes(view[offset:start])
                 if end > len(view):
                     break
-                self._on_message(self._decode(view[start:end]))
+                for message in self._decode(view[start:end]):
+                    self._on_message(message)
                 offset = end
         del self._inbox[:offset]
