@@ -76,7 +76,7 @@ class Link(asyncio.Protocol):
         self, incoming: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._decode = msgpack.Decoder(list[incoming]).decode
+        self._decode = msgpack.Decoder(incoming).decode
         self._encode = msgpack.Encoder().encode
         self._on_message = on_message
         self._on_close = on_close
