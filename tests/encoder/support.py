@@ -16,7 +16,8 @@ WIDTH = 128
 TOWER = {"depth": 3, "num_heads": 2, "initializer_range": 0.2}
 MERGED = {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": WIDTH}
 FAMILIES = {
-    "qwen2_vl": (hf.Qwen2VLProcessor, {"embed_dim": 64, "hidden_size": WIDTH}),
+    # SGLang reads `in_chans`, which published checkpoints have and transformers does not write.
+    "qwen2_vl": (hf.Qwen2VLProcessor, {"embed_dim": 64, "hidden_size": WIDTH, "in_chans": 3}),
     "qwen2_5_vl": (hf.Qwen2_5_VLProcessor, MERGED | {"fullatt_block_indexes": [1]}),
     "qwen3_vl": (hf.Qwen3VLProcessor, MERGED | {"deepstack_visual_indexes": [0, 1]}),
     "qwen3_vl_moe": (hf.Qwen3VLProcessor, MERGED | {"deepstack_visual_indexes": [0]}),

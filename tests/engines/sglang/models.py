@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from safetensors.torch import load, save_file
 
 from tests.checkpoints import SMOLLM, fetch
 
@@ -64,7 +65,13 @@ def save_audio_model(folder):
         feature_extractor=transformers.WhisperFeatureExtractor(feature_size=128),
         tokenizer=tokenizer,
     )
-    return _save(transformers.Qwen2AudioForConditionalGeneration, config, processor, folder)
+    saved = _save(transformers.Qwen2AudioForConditionalGeneration, config, processor, folder)
+    # transformers 5.19 doubles a prefix on saving, which no published checkpoint has.
+    path = folder / "model.safetensors"
+    weights = load(path.read_bytes())
+    renamed = {name.replace(".model.model.", ".model."): each for name, each in weights.items()}
+    save_file(renamed, path, {"format": "pt"})
+    return saved
 
 
 def _tokenizer(names):
