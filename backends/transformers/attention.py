@@ -47,6 +47,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return _current.get()(query, key, value, {})
 
 
+def attend_uncached(query: Tensor, key: Tensor, value: Tensor, _: dict[str, Any]) -> Tensor:
+    """An `Attend` for trial runs at load, which have no batch."""
+    output = scaled_dot_product_attention(query, key, value, enable_gqa=True)
+    return output.transpose(1, 2).contiguous()
+
+
 @contextmanager
 def attending(function: Attend) -> Iterator[None]:
     token = _current.set(function)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
-from .attention import attend, attending
+from .attention import attend, attend_uncached, attending
 
 log = logging.getLogger(__name__)
 
@@ -92,17 +92,13 @@ def _agree(original: Any, dense: DenseLayer) -> bool:
     weight, generator = dense.qkv.weight, torch.Generator().manual_seed(0)
     x = torch.randn(1, 4, weight.shape[1], generator=generator).to(weight)
     angles = torch.randn(1, 4, original.self_attn.head_dim, generator=generator).to(weight)
-    with attending(_attend_alone):
+    with attending(attend_uncached):
         expected, actual = (
             (layer(x, position_embeddings=(angles.cos(), angles.sin())) - x).float()
             for layer in (original, dense)
         )
     tolerance = 1e-4 if weight.dtype == torch.float32 else 0.05
     return bool((actual - expected).norm() <= tolerance * expected.norm())
-
-
-def _attend_alone(query: Tensor, key: Tensor, value: Tensor, _: dict[str, Any]) -> Tensor:
-    return scaled_dot_product_attention(query, key, value, enable_gqa=True).transpose(1, 2)
 
 
 def _stacked(*layers: nn.Linear) -> nn.Linear:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from . import gemm
-from .attention import attending
+from .attention import attend_uncached, attending
 from .gemm import Gemm
 
 MAX_PACKING_THREADS = 8
@@ -62,7 +62,7 @@ def find_linear_groups(model: PreTrainedModel) -> list[list[str]]:
         if args:
             inputs.setdefault(path, args[0])
 
-    with attending(lambda query, *_: query.transpose(1, 2).contiguous()), ExitStack() as hooks:
+    with attending(attend_uncached), ExitStack() as hooks:
         for path, module in model.named_modules():
             if type(module) is nn.Linear:
                 hooks.enter_context(module.register_forward_pre_hook(partial(record, path)))
