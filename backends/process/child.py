@@ -39,7 +39,7 @@ class Child:
         self._config: asyncio.Future[ModelConfig] = asyncio.get_running_loop().create_future()
         self._closed = asyncio.Event()
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._link = Link(list[ToEngine], self._on_message, self._closed.set)
+        self._link = Link(ToEngine, self._on_message, self._closed.set)
 
     async def run(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()

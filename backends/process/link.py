@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from types import GenericAlias
 from typing import Any, cast
 
 from msgspec import Raw, Struct, msgpack
@@ -76,7 +77,7 @@ class Link(asyncio.Protocol):
         self, incoming: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._decode = msgpack.Decoder(incoming).decode
+        self._decode = msgpack.Decoder(GenericAlias(list, incoming)).decode
         self._encode = msgpack.Encoder().encode
         self._on_message = on_message
         self._on_close = on_close

@@ -86,7 +86,7 @@ class SupervisedEngine(Engine):
         self._end: EnginebayError | None = None
         self._silent_seconds = 0.0
         self._disconnected = asyncio.Event()
-        self._link = Link(list[ToFront], self._on_message, self._disconnected.set)
+        self._link = Link(ToFront, self._on_message, self._disconnected.set)
         self._watchdog = asyncio.create_task(self._watch(stall_timeout))
 
     @classmethod
