@@ -33,7 +33,7 @@ test-slow: $(DEV) engine-envs ## Run the opt-in tests, which load further models
 engine-envs: ## Build CPU test environments for vLLM and SGLang, unless they are installed
 	$(WITH_UV) for engine in $(ENGINES); do \
 		[[ -e .venvs/$$engine ]] && continue; \
-		tests/engines/$$engine/build-env.sh .venvs/$$engine || exit; \
+		tests/backends/$$engine/build-env.sh .venvs/$$engine || exit; \
 		touch .venvs/$$engine/test-build; \
 	done
 
@@ -44,7 +44,7 @@ ifeq ($(origin ENGINES),file)
 endif
 
 check-vllm: $(DEV) ## Check the adapter against the classes of the pinned official vLLM
-	$(WITH_UV) tests/engines/vllm/check-official.sh
+	$(WITH_UV) tests/backends/vllm/check-official.sh
 
 lint: $(DEV) ## Run ruff on all code and pyright on the source
 	$(BIN)/ruff check .

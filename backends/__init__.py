@@ -5,7 +5,7 @@ import importlib
 from ..common.config.schema import ModelConfig
 from ..common.engine import Engine
 from ..common.errors import LoadError
-from .versions import describe_mismatch
+from .shared.versions import describe_mismatch
 
 ENGINES = ("transformers", "vllm", "sglang", "trtllm")
 SCRIPTED = "scripted"

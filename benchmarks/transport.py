@@ -6,9 +6,9 @@ import timeit
 
 import numpy as np
 
-from enginebay.common.tensor import Tensor
+from enginebay.common.engine.tensor import Tensor
 from enginebay.services.bench.workload import Kind, Workload
-from enginebay.services.floats import merge_floats
+from enginebay.services.grpc.floats import merge_floats
 from enginebay.services.localai import backend_pb2 as pb
 from enginebay.services.localai.client import free_address
 

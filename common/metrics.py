@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from .engine import PromptInfo
 from .errors import EnginebayError
-from .request import Output
+from .pipeline.request import Output
 
 log = logging.getLogger("enginebay.requests")
 

@@ -18,8 +18,8 @@ from collections import Counter
 import grpc
 import psutil
 
+from enginebay.services.grpc.rpc import Stub
 from enginebay.services.localai.client import CHANNEL_OPTIONS, SERVICE, free_address
-from enginebay.services.rpc import Stub
 from tests.checkpoints import GRANITE, SMOLLM, fetch
 from tests.harness import WEATHER, Answer, Code, chat, raw, run_server, script
 

@@ -11,9 +11,9 @@ import uvloop
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, GenerateRequest
+from ...common.engine.vision import EncodeRequest, RemoteWrite
 from ...common.errors import EnginebayError, EngineDead, EngineError
 from ...common.logs import configure_logging
-from ...common.vision import EncodeRequest, RemoteWrite
 from .. import start_engine
 from .link import (
     Abort,

@@ -10,8 +10,8 @@ from msgspec import Raw, Struct, msgpack
 from ...common import errors
 from ...common.config.schema import ModelConfig
 from ...common.engine import EngineInfo, GenerateRequest, PoolRequest, Step
-from ...common.tensor import Tensor
-from ...common.vision import EncodeRequest, ImageEmbedding, RemoteWrite
+from ...common.engine.tensor import Tensor
+from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 
 HEADER_SIZE = 8
 

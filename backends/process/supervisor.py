@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, GenerateRequest, PoolRequest, Step
+from ...common.engine.tensor import Tensor
+from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from ...common.errors import EnginebayError, EngineDead, Interrupted, LoadError
-from ...common.tensor import Tensor
-from ...common.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from .group import ProcessGroup
 from .link import (
     Abort,

@@ -18,7 +18,6 @@ from tokenizers import Tokenizer
 from ...common.config.engine_args import select_engine_args
 from ...common.config.options import convert
 from ...common.config.schema import ModelConfig
-from ...common.context import clamp_max_tokens
 from ...common.engine import (
     Engine,
     EngineInfo,
@@ -28,6 +27,7 @@ from ...common.engine import (
     Step,
     TokenLogprob,
 )
+from ...common.engine.context import clamp_max_tokens
 from ...common.errors import EngineError, InvalidRequest
 
 SCRIPT_IN_PROMPT = re.compile(r"<script>(.*?)</script>", re.DOTALL)

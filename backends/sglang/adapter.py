@@ -27,10 +27,10 @@ from ...common.engine import (
     Sampling,
     Step,
 )
+from ...common.engine.tensor import Tensor
 from ...common.errors import EnginebayError, EngineDead, EngineError, Unsupported
-from ...common.tensor import Tensor
-from ..tensors import from_torch, to_torch
-from ..versions import installed_version
+from ..shared.tensors import from_torch, to_torch
+from ..shared.versions import installed_version
 from .errors import from_status
 from .generation import Penalties
 from .launch import PoolInput, launch

@@ -18,7 +18,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils import kill_process_tree
 
-from ...common.context import clamp_max_tokens
+from ...common.engine.context import clamp_max_tokens
 from ...common.errors import LoadError
 from .media import correct_processors
 from .patching import overrides_only

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from ...common.config.schema import Checkpoint
-from ..lora import Factors
+from ..shared.lora import Factors
 
 ATTENTION = ("q_proj", "k_proj", "v_proj")
 FEED_FORWARD = ("gate_proj", "up_proj")

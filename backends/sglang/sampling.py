@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ...common.engine import PromptInfo, Sampling, Step, TokenLogprob
-from ..lark import mark_as_lark
+from ..shared.lark import mark_as_lark
 
 MAX_ADDITIVE_PENALTY = 2.0  # SGLang's own limit.
 MAX_TEMPERATURE = 1e20  # As good as uniform, and it leaves a banned token at no chance.

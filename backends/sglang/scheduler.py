@@ -16,7 +16,7 @@ from sglang.srt.model_loader.utils import get_resolved_model_impl
 from sglang.srt.runtime_context import get_context, get_schedule
 
 from ...common.config.schema import Checkpoint
-from ..versions import describe_mismatch
+from ..shared.versions import describe_mismatch
 from .generation import correct_generation
 from .patching import around
 from .pooling import classify_every_token, pool_as

@@ -13,8 +13,8 @@ from ...common.config.engine_args import select_engine_args
 from ...common.config.options import convert
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
-from ..lora import stage_adapters
-from ..versions import describe_mismatch
+from ..shared.lora import stage_adapters
+from ..shared.versions import describe_mismatch
 from .lora import fill_fused_groups
 from .settings import environment, translate
 

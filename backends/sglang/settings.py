@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from ...common.config.schema import Checkpoint, ModelConfig, Settings
 from ...common.errors import LoadError
-from ..imposed import impose
+from ..shared.imposed import impose
 
 log = logging.getLogger(__name__)
 

@@ -24,11 +24,11 @@ from sglang.srt.runtime_context import get_parallel, publish
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, Feature
+from ...common.engine.tensor import Tensor
+from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from ...common.errors import EngineError, LoadError
-from ...common.tensor import Tensor
-from ...common.vision import EncodeRequest, ImageEmbedding, RemoteWrite
-from ..tensors import from_torch
-from ..versions import installed_version
+from ..shared.tensors import from_torch
+from ..shared.versions import installed_version
 from .errors import from_status
 from .server_args import build_server_args
 

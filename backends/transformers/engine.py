@@ -9,18 +9,18 @@ import torch
 import transformers
 
 from ...common.config.schema import ALL_ADAPTERS, ModelConfig, Pooling
-from ...common.context import clamp_max_tokens
 from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, PoolRequest, Step
+from ...common.engine.context import clamp_max_tokens
+from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest, Unsupported
-from ...common.tensor import Tensor
-from ..tensors import from_torch, to_torch
-from .arguments import read_arguments
-from .assembly import Assembly, assemble
-from .grammar import GrammarCompiler
-from .loading import dtype_name
-from .media import MediaProcessor
-from .sequence import Sequence
-from .thread import StepThread, run_apart
+from ..shared.tensors import from_torch, to_torch
+from .load.arguments import read_arguments
+from .load.assembly import Assembly, assemble
+from .load.model import dtype_name
+from .run.media import MediaProcessor
+from .run.thread import StepThread, run_apart
+from .sample.grammar import MatcherFactory
+from .schedule.sequence import Sequence
 
 MAX_PREPARING = 8
 TEXT_FEATURES = frozenset(
@@ -40,9 +40,9 @@ async def start(config: ModelConfig) -> Engine:
         from . import vision_encoder
 
         return await vision_encoder.start(config)
-    from . import pooler
+    from .pooling import engine as pooling
 
-    return await pooler.start(config)
+    return await pooling.start(config)
 
 
 class EmbeddedEngine(Engine):
@@ -51,7 +51,7 @@ class EmbeddedEngine(Engine):
         model = self.stepper.runner.model
         self._dtype = model.dtype
         self._pooling = config.checkpoint.pooling
-        self._grammars = GrammarCompiler(config, assembly.vocab_size)
+        self._grammars = MatcherFactory(config, assembly.vocab_size)
         self._media = MediaProcessor(config, model)
         self.info = EngineInfo(
             version=transformers.__version__,

@@ -18,10 +18,10 @@ from transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe import Qwen3VLMoeVis
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, Feature
+from ...common.engine.vision import EncodeRequest, ImageEmbedding
 from ...common.errors import InvalidRequest, LoadError
-from ...common.vision import EncodeRequest, ImageEmbedding
-from ..tensors import from_torch
-from .loading import dtype_name, load_model
+from ..shared.tensors import from_torch
+from .load.model import dtype_name, load_model
 
 log = logging.getLogger(__name__)
 

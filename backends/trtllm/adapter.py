@@ -12,8 +12,8 @@ from tensorrt_llm.executor import LoRARequest
 from tensorrt_llm.llmapi import LLM, RequestError
 
 from ...common.config.schema import ModelConfig
-from ...common.context import clamp_max_tokens
 from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, Step
+from ...common.engine.context import clamp_max_tokens
 from ...common.errors import (
     EnginebayError,
     EngineDead,
@@ -22,8 +22,8 @@ from ...common.errors import (
     LoadError,
     Unsupported,
 )
-from ..grammar import GrammarChecker, dead_end
-from ..lora import stage_adapters
+from ..shared.grammar import GrammarChecker, dead_end
+from ..shared.lora import stage_adapters
 from .arguments import FULL_SAMPLER, build_args, read_user_args
 from .outputs import read_step
 from .sampling import check_limits, disaggregated_params, sampling_params

@@ -11,9 +11,9 @@ from tensorrt_llm.lora_helper import get_default_trtllm_modules_to_hf_modules
 from ...common.config.engine_args import did_you_mean, select_engine_args
 from ...common.config.schema import ModelConfig, Settings
 from ...common.errors import LoadError
-from ..imposed import impose
-from ..lora import StagedAdapter
-from ..versions import describe_mismatch
+from ..shared.imposed import impose
+from ..shared.lora import StagedAdapter
+from ..shared.versions import describe_mismatch
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 
 from ...common.engine import FinishReason, PromptInfo, Sampling, Step, TokenLogprob
 from ...common.errors import EngineError
-from ..logprobs import read_logprobs
+from ..shared.logprobs import read_logprobs
 
 # A prefill-only request ends "not_finished", having made its one token.
 FINISH_REASONS: dict[str, FinishReason] = {

@@ -15,9 +15,9 @@ from ...common.config.engine_args import did_you_mean, select_engine_args
 from ...common.config.options import convert, read_value
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
-from ..imposed import impose
-from ..lora import StagedAdapter
-from ..versions import describe_mismatch
+from ..shared.imposed import impose
+from ..shared.lora import StagedAdapter
+from ..shared.versions import describe_mismatch
 from .pooling import pooler_config
 
 log = logging.getLogger(__name__)

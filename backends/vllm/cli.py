@@ -5,7 +5,7 @@ import sys
 from typing import NoReturn
 
 from ...common.errors import LoadError
-from ..versions import describe_mismatch, installed_version
+from ..shared.versions import describe_mismatch, installed_version
 
 
 def exec_vllm(argv: list[str]) -> NoReturn:

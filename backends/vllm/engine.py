@@ -20,7 +20,6 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 from vllm.version import __version__ as VLLM_VERSION
 
 from ...common.config.schema import ALL_ADAPTERS, ModelConfig
-from ...common.context import clamp_max_tokens
 from ...common.engine import (
     Engine,
     EngineInfo,
@@ -30,6 +29,8 @@ from ...common.engine import (
     PromptInfo,
     Step,
 )
+from ...common.engine.context import clamp_max_tokens
+from ...common.engine.tensor import Tensor
 from ...common.errors import (
     EngineDead,
     EngineError,
@@ -37,11 +38,10 @@ from ...common.errors import (
     LoadError,
     Overloaded,
 )
-from ...common.tensor import Tensor
-from ..grammar import GrammarChecker, dead_end
-from ..logprobs import read_logprobs
-from ..lora import stage_adapters
-from ..tensors import from_torch
+from ..shared.grammar import GrammarChecker, dead_end
+from ..shared.logprobs import read_logprobs
+from ..shared.lora import stage_adapters
+from ..shared.tensors import from_torch
 from .arguments import build_args, read_user_args
 from .environment import prepare_environment
 from .logs import FailureLog

@@ -10,7 +10,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from ...common.engine import Feature, GenerateRequest, Media
 from ...common.errors import InvalidRequest
-from ..tensors import to_torch
+from ..shared.tensors import to_torch
 
 MODALITIES = {"image": Feature.IMAGE, "video": Feature.VIDEO, "audio": Feature.AUDIO}
 

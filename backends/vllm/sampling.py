@@ -6,7 +6,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 
 from ...common.engine import GenerateRequest
 from ...common.errors import Unsupported
-from ..lark import mark_as_lark
+from ..shared.lark import mark_as_lark
 
 # vLLM checks these only in the GPU worker, where one request over the limit kills the engine.
 MAX_LOGIT_BIAS_TOKENS = 1024

@@ -13,7 +13,7 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from ...common.engine import TokenLogprob
-from ..logprobs import read_logprobs
+from ..shared.logprobs import read_logprobs
 
 RunOnce = Callable[[list[int], SamplingParams], Awaitable[RequestOutput]]
 

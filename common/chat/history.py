@@ -1,4 +1,4 @@
-"""Writes messages in the dialect that one chat template expects."""
+"""Writes messages in the traits that one chat template expects."""
 
 import hashlib
 import itertools
@@ -17,7 +17,7 @@ KIMI_ID = re.compile(r"functions\..+:\d+")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Dialect:
+class TemplateTraits:
     has_developer_role: bool = False
     system: Literal["anywhere", "first", "in_first_question", "in_last_question"] = "anywhere"
     content_as_parts: bool = False
@@ -27,37 +27,37 @@ class Dialect:
     call_ids: Literal["any", "mistral", "kimi"] = "any"
 
 
-def write_history(messages: Sequence[Message], dialect: Dialect) -> list[dict[str, Any]]:
-    messages = _link_results(_place_system(messages, dialect), dialect)
-    return [_write_message(message, dialect) for message in messages]
+def write_history(messages: Sequence[Message], traits: TemplateTraits) -> list[dict[str, Any]]:
+    messages = _link_results(_place_system(messages, traits), traits)
+    return [_write_message(message, traits) for message in messages]
 
 
-def _place_system(messages: Sequence[Message], dialect: Dialect) -> Sequence[Message]:
-    if not dialect.has_developer_role:
+def _place_system(messages: Sequence[Message], traits: TemplateTraits) -> Sequence[Message]:
+    if not traits.has_developer_role:
         messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
     instructions = [m for m in messages if m.role in ("system", "developer")]
-    if not instructions or dialect.system == "anywhere":
+    if not instructions or traits.system == "anywhere":
         return messages
     text = "\n\n".join(message.text for message in instructions)
     others = [m for m in messages if m.role not in ("system", "developer")]
-    if dialect.system == "first":
+    if traits.system == "first":
         return [Message(instructions[0].role, text), *others]
     questions = [index for index, message in enumerate(others) if message.role == "user"]
     if not questions:
         return [Message("user", text), *others]
-    index = questions[0 if dialect.system == "in_first_question" else -1]
+    index = questions[0 if traits.system == "in_first_question" else -1]
     others[index] = replace(others[index], content=(f"{text}\n\n", *others[index].parts))
     return others
 
 
-def _link_results(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
+def _link_results(messages: Sequence[Message], traits: TemplateTraits) -> list[Message]:
     """Give each call an id that the template accepts, and each result its call's id and name."""
     linked = []
     numbers = itertools.count()
     unanswered: dict[str, list[PastCall]] = {}
     for message in messages:
         if message.tool_calls:
-            calls = [replace(c, id=_call_id(c, next(numbers), dialect)) for c in message.tool_calls]
+            calls = [replace(c, id=_call_id(c, next(numbers), traits)) for c in message.tool_calls]
             unanswered = {}
             for original, call in zip(message.tool_calls, calls, strict=True):
                 unanswered.setdefault(original.id, []).append(call)
@@ -72,25 +72,25 @@ def _link_results(messages: Sequence[Message], dialect: Dialect) -> list[Message
                 message = replace(message, tool_call_id=call.id, name=message.name or call.name)
             else:
                 orphan = PastCall(message.tool_call_id, message.name, "")
-                message = replace(message, tool_call_id=_call_id(orphan, 0, dialect))
+                message = replace(message, tool_call_id=_call_id(orphan, 0, traits))
         linked.append(message)
     return linked
 
 
-def _call_id(call: PastCall, number: int, dialect: Dialect) -> str:
-    if dialect.call_ids == "kimi" and not KIMI_ID.fullmatch(call.id):
+def _call_id(call: PastCall, number: int, traits: TemplateTraits) -> str:
+    if traits.call_ids == "kimi" and not KIMI_ID.fullmatch(call.id):
         return f"functions.{call.name}:{number}"
-    if not call.id or (dialect.call_ids == "mistral" and not MISTRAL_ID.fullmatch(call.id)):
+    if not call.id or (traits.call_ids == "mistral" and not MISTRAL_ID.fullmatch(call.id)):
         return hashlib.sha256(f"{number}:{call.id}".encode()).hexdigest()[:9]
     return call.id
 
 
-def _write_message(message: Message, dialect: Dialect) -> dict[str, Any]:
-    if message.tool_calls and dialect.calls == "in_content":
+def _write_message(message: Message, traits: TemplateTraits) -> dict[str, Any]:
+    if message.tool_calls and traits.calls == "in_content":
         lines = [message.text, *map(_spell_call, message.tool_calls)]
         message = replace(message, content="\n".join(filter(None, lines)), tool_calls=())
     entry: dict[str, Any] = {"role": message.role, "content": message.text}
-    if message.has_media or dialect.content_as_parts:
+    if message.has_media or traits.content_as_parts:
         entry["content"] = [
             {"type": part.modality}
             if isinstance(part, MediaSlot)
@@ -107,15 +107,15 @@ def _write_message(message: Message, dialect: Dialect) -> dict[str, Any]:
         if not (message.tool_calls and message.text):
             entry["thinking"] = message.reasoning
     if message.tool_calls:
-        entry["tool_calls"] = [_write_call(call, dialect) for call in message.tool_calls]
-        if dialect.null_content_beside_calls and not message.text:
+        entry["tool_calls"] = [_write_call(call, traits) for call in message.tool_calls]
+        if traits.null_content_beside_calls and not message.text:
             entry["content"] = None
     return entry
 
 
-def _write_call(call: PastCall, dialect: Dialect) -> dict[str, Any]:
+def _write_call(call: PastCall, traits: TemplateTraits) -> dict[str, Any]:
     arguments: Any = _decode_arguments(call)
-    if dialect.calls == "string":
+    if traits.calls == "string":
         is_text = isinstance(call.arguments, str) and call.arguments.strip()
         arguments = call.arguments if is_text else json.dumps(arguments, ensure_ascii=False)
     function = {"name": call.name, "arguments": arguments}

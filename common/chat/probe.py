@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from ..engine import Modality
 from ..errors import InvalidRequest
-from .history import Dialect
+from .history import TemplateTraits
 from .messages import MediaSlot, Message, PastCall, Tool
 
-Render = Callable[[Sequence[Message], Sequence[Tool], Dialect], str]
+Render = Callable[[Sequence[Message], Sequence[Tool], TemplateTraits], str]
 
 QUESTION = Message("user", "probe-question")
 ANSWER = Message("assistant", "probe-answer")
@@ -32,62 +32,62 @@ TOOL: Tool = {
 }
 
 
-def probe_dialect(source: str, render: Render) -> Dialect:
-    dialect = Dialect()
+def probe_dialect(source: str, render: Render) -> TemplateTraits:
+    traits = TemplateTraits()
     if "[TOOL_CALLS]" in source:
-        dialect = Dialect(call_ids="mistral")
+        traits = TemplateTraits(call_ids="mistral")
     elif "<|tool_call_argument_begin|>" in source:
-        dialect = Dialect(call_ids="kimi")
-    if QUESTION.text not in _attempt(render, [QUESTION], dialect):
-        dialect = replace(dialect, content_as_parts=True)
+        traits = TemplateTraits(call_ids="kimi")
+    if QUESTION.text not in _attempt(render, [QUESTION], traits):
+        traits = replace(traits, content_as_parts=True)
     # A template that prints any role as it is would pass the probe alone.
     if "'developer'" in source or '"developer"' in source:
-        candidate = replace(dialect, has_developer_role=True)
+        candidate = replace(traits, has_developer_role=True)
         if SYSTEM.text in _attempt(
             render, [replace(SYSTEM, role="developer"), QUESTION], candidate
         ):
-            dialect = candidate
-    return _probe_system(render, _probe_calls(render, dialect))
+            traits = candidate
+    return _probe_system(render, _probe_calls(render, traits))
 
 
-def probe_shows_tools(render: Render, dialect: Dialect) -> bool:
-    return "probe-description" in _attempt(render, [QUESTION], dialect, [TOOL])
+def probe_shows_tools(render: Render, traits: TemplateTraits) -> bool:
+    return "probe-description" in _attempt(render, [QUESTION], traits, [TOOL])
 
 
-def probe_placeholder(render: Render, dialect: Dialect, modality: Modality) -> str:
+def probe_placeholder(render: Render, traits: TemplateTraits, modality: Modality) -> str:
     """What the template writes for one media item, or nothing if it cannot be told."""
     message = Message("user", ("probe-before", MediaSlot(modality), "probe-after"))
-    between = _attempt(render, [message], dialect).partition("probe-before")[2]
+    between = _attempt(render, [message], traits).partition("probe-before")[2]
     placeholder = between.rpartition("probe-after")[0].strip()
     return "" if "'type'" in placeholder else placeholder  # A text-only template prints the list.
 
 
-def _probe_system(render: Render, dialect: Dialect) -> Dialect:
-    if SYSTEM.text not in _attempt(render, [SYSTEM, QUESTION], dialect):
-        return replace(dialect, system="in_first_question")
+def _probe_system(render: Render, traits: TemplateTraits) -> TemplateTraits:
+    if SYSTEM.text not in _attempt(render, [SYSTEM, QUESTION], traits):
+        return replace(traits, system="in_first_question")
     # Mistral Nemo puts it in the last question, and loses it once a call follows that.
-    after_call = _attempt(render, [SYSTEM, QUESTION, CALL, RESULT], dialect)
+    after_call = _attempt(render, [SYSTEM, QUESTION, CALL, RESULT], traits)
     if after_call and SYSTEM.text not in after_call:
-        return replace(dialect, system="in_last_question")
-    if SYSTEM.text not in _attempt(render, [QUESTION, ANSWER, SYSTEM, QUESTION], dialect):
-        return replace(dialect, system="first")
-    return dialect
+        return replace(traits, system="in_last_question")
+    if SYSTEM.text not in _attempt(render, [QUESTION, ANSWER, SYSTEM, QUESTION], traits):
+        return replace(traits, system="first")
+    return traits
 
 
-def _probe_calls(render: Render, dialect: Dialect) -> Dialect:
+def _probe_calls(render: Render, traits: TemplateTraits) -> TemplateTraits:
     for calls in ("mapping", "string"):
         for null_content in (False, True):
-            candidate = replace(dialect, calls=calls, null_content_beside_calls=null_content)
+            candidate = replace(traits, calls=calls, null_content_beside_calls=null_content)
             prompt = _attempt(render, [QUESTION, CALL, RESULT], candidate, [TOOL])
             # A template that wants a string prints a mapping in Python's notation.
             if "probe-value" in prompt and "{'probe_key': 'probe-value'}" not in prompt:
                 return candidate
-    return replace(dialect, calls="in_content")
+    return replace(traits, calls="in_content")
 
 
 def _attempt(
-    render: Render, messages: Sequence[Message], dialect: Dialect, tools: Sequence[Tool] = ()
+    render: Render, messages: Sequence[Message], traits: TemplateTraits, tools: Sequence[Tool] = ()
 ) -> str:
     with contextlib.suppress(InvalidRequest):
-        return render(messages, tools, dialect)
+        return render(messages, tools, traits)
     return ""

@@ -14,7 +14,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from ..config.checkpoint import read_json
 from ..engine import Modality
 from ..errors import InvalidRequest, LoadError
-from .history import Dialect, write_history
+from .history import TemplateTraits, write_history
 from .messages import Chat, Message, Tool
 from .probe import probe_dialect, probe_placeholder, probe_shows_tools
 
@@ -67,14 +67,14 @@ class ChatTemplate:
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool],
-        dialect: Dialect,
+        traits: TemplateTraits,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         context = {
             "documents": None,
             **(variables or {}),
             **self._special_tokens,
-            "messages": write_history(messages, dialect),
+            "messages": write_history(messages, traits),
             "tools": list(tools) or None,
             "add_generation_prompt": True,
         }

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..destinations import Allowlist
 from ..errors import LoadError
 from ..limits import Limits
 from .checkpoint import check_type, read_checkpoint
@@ -25,7 +24,6 @@ def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfi
     defaults = read_engine_args(os.environ.get(DEFAULTS_VARIABLE, ""), DEFAULTS_VARIABLE)
     parsed = parse_options(spec, defaults, Limits.from_environment())
     options = _with_template_text(parsed.options, spec.models_dir)
-    Allowlist.parse(options.encoder_destinations)  # A mistake fails the load, not each request.
 
     folder = locate(
         _source(spec), within=spec.models_dir, revision=options.revision, weights=weights

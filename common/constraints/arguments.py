@@ -9,7 +9,7 @@ from ..errors import InvalidRequest
 from ..parsing.schema import allowed_types
 from ..parsing.syntax import Arguments, Gemma, Python, Tagged, marker_of
 from . import strings
-from .grammar import EMPTY, Expr, Grammar, optional, repeat
+from .grammar import EMPTY, Expr, LarkWriter, optional, repeat
 from .schemas import Schema, as_schema, branches, rules_of, standalone
 
 _OBJECT_KEYWORDS = frozenset({"properties", "required", "additionalProperties"})
@@ -29,8 +29,8 @@ _TAGGED_KEY = re.compile(r"""[^\s<>"](?:[^\n<>"]*[^\s<>"])?""")
 Member = Callable[[str, Any], Expr]  # from a key, which may be an expression, and its schema
 
 
-def arguments(grammar: Grammar, notation: Arguments, parameters: Any) -> list[str]:
-    """Parts for `Grammar.sequence`. A tool without parameters takes no arguments."""
+def arguments(grammar: LarkWriter, notation: Arguments, parameters: Any) -> list[str]:
+    """Parts for `LarkWriter.sequence`. A tool without parameters takes no arguments."""
     root = as_schema({"properties": {}} if parameters is None else parameters)
     writer = _Writer(grammar, root)
     if isinstance(notation, Tagged):
@@ -47,7 +47,7 @@ def arguments(grammar: Grammar, notation: Arguments, parameters: Any) -> list[st
 
 
 class _Writer:
-    def __init__(self, grammar: Grammar, root: Schema) -> None:
+    def __init__(self, grammar: LarkWriter, root: Schema) -> None:
         self._grammar = grammar
         self._root = root
         self._gemma_values: dict[str, Expr] = {}

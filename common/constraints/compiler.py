@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from ..errors import InvalidRequest, Unsupported
 from ..parsing import Formats, ToolFormat
 from ..parsing.syntax import for_prompt
-from .grammar import Grammar, SpecialTokens, check_depth
+from .grammar import LarkWriter, SpecialTokens, check_depth
 from .request import Constraint, Mode, ToolChoice
 from .schemas import check_nesting
 from .turn import Opening, Turn, write_turn
@@ -112,7 +112,7 @@ class GrammarCompiler:
     def _validated(self, turn: Turn, what: str) -> str:
         tokenizer, specials = self._load_vocabulary()
         try:
-            lark = write_turn(Grammar(specials), turn)
+            lark = write_turn(LarkWriter(specials), turn)
             check_depth(lark)
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(tokenizer, lark, log_level=0, limits=limits)

@@ -78,7 +78,7 @@ class SpecialTokens:
         return self._pattern.search(text) is not None
 
 
-class Grammar:
+class LarkWriter:
     def __init__(self, specials: SpecialTokens) -> None:
         self.specials = specials
         self._lines: list[str] = []

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from .gbnf import Gbnf, Node
-from .grammar import EMPTY, Expr, Grammar, quoted, repeat
+from .grammar import EMPTY, Expr, LarkWriter, quoted, repeat
 
 _NON_ASCII = 128
 _TOKEN = 1 << 129
@@ -57,12 +57,12 @@ class _Shape:
 _NOTHING = _Shape(nullable=True)
 
 
-def translate(grammar: Grammar, source: str) -> Expr:
+def translate(grammar: LarkWriter, source: str) -> Expr:
     return _Translator(grammar, Gbnf(source, grammar.specials)).run()
 
 
 class _Translator:
-    def __init__(self, grammar: Grammar, gbnf: Gbnf) -> None:
+    def __init__(self, grammar: LarkWriter, gbnf: Gbnf) -> None:
         self._grammar = grammar
         self._gbnf = gbnf
         self._shapes: dict[Node, _Shape] = {}

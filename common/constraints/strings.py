@@ -1,7 +1,7 @@
 """A string's schema as a terminal, for notations whose strings have no quotes or escapes."""
 
 from ..errors import InvalidRequest
-from .grammar import Expr, Grammar, quoted, regex
+from .grammar import Expr, LarkWriter, quoted, regex
 from .schemas import Schema
 
 # Each admits the usual spellings of its format, and nothing outside it.
@@ -45,7 +45,7 @@ def restrictions(schema: Schema) -> list[str]:
     return found
 
 
-def raw_string(grammar: Grammar, schema: Schema, closer: str, padding: str = "") -> Expr:
+def raw_string(grammar: LarkWriter, schema: Schema, closer: str, padding: str = "") -> Expr:
     """A string that fits `schema`, then `padding` and `closer`."""
     text = grammar.text([closer])
     if found := restrictions(schema):

@@ -8,7 +8,7 @@ from ..parsing import TOOL_FORMATS
 from ..parsing.syntax import Arguments
 from . import lexemes, schemas
 from .arguments import arguments
-from .grammar import EMPTY, Expr, Grammar, optional, regex, repeat
+from .grammar import EMPTY, Expr, LarkWriter, optional, regex, repeat
 
 Format = Mapping[str, Any]
 
@@ -29,7 +29,7 @@ _REPEATS = {"optional": (0, 1), "star": (0, None), "plus": (1, None)}
 _FREE_TEXT = ("any_text", "triggered_tags")
 
 
-def translate(grammar: Grammar, source: str) -> Expr:
+def translate(grammar: LarkWriter, source: str) -> Expr:
     tag = schemas.load(source, "the structural tag")
     try:
         return _Translator(grammar).write(tag["format"] if "format" in tag else _from_legacy(tag))
@@ -46,7 +46,7 @@ def _from_legacy(tag: Format) -> Format:
 
 
 class _Translator:
-    def __init__(self, grammar: Grammar) -> None:
+    def __init__(self, grammar: LarkWriter) -> None:
         self._grammar = grammar
 
     def write(self, node: Format, ends: Sequence[str] = ()) -> Expr:

@@ -7,11 +7,11 @@ from ..errors import InvalidRequest
 from ..parsing import ReasoningFormat, ToolFormat
 from ..parsing.answer import openers_of
 from ..parsing.formats import HARMONY
-from ..parsing.syntax import Block, Dialect, for_prompt, marker_of
+from ..parsing.syntax import Block, CallSyntax, for_prompt, marker_of
 from . import lexemes, schemas, structural_tag
-from .calls import Calls, bare_start
-from .grammar import Expr, Grammar, optional, quoted, regex, repeat
+from .grammar import Expr, LarkWriter, optional, quoted, regex, repeat
 from .request import Constraint, Mode
+from .tool_calls import Calls, bare_start
 
 _GAP = Expr(r"/\n{1,2}/?")  # what templates put after a marker
 _NEXT_MESSAGE = "<|start|>assistant"
@@ -54,7 +54,7 @@ class Turn:
     parallel: bool
 
 
-def write_turn(grammar: Grammar, turn: Turn) -> str:
+def write_turn(grammar: LarkWriter, turn: Turn) -> str:
     if turn.constraint and turn.constraint.kind == "lark":
         schemas.check_embedded(turn.constraint.source)
     if turn.opening.has_channels:
@@ -76,24 +76,24 @@ def write_turn(grammar: Grammar, turn: Turn) -> str:
     return grammar.render(f"{optional(grammar.choice(blocks))} {body}" if blocks else body)
 
 
-def _opener(grammar: Grammar, marker: str) -> Expr:
+def _opener(grammar: LarkWriter, marker: str) -> Expr:
     """Lazy where it is text, so that it wins over an answer that could begin the same way."""
     if grammar.specials.occur_in(marker):
         return Expr(f"{_GAP} {grammar.sequence(marker)}")
     return grammar.rule(f"{_GAP} {quoted(marker)}", lazy=True)
 
 
-def _closer(grammar: Grammar, marker: str) -> Expr:
+def _closer(grammar: LarkWriter, marker: str) -> Expr:
     return grammar.choice([grammar.sequence(marker), grammar.sequence("\n", marker)])
 
 
-def _thoughts(grammar: Grammar, block: Block) -> Expr:
+def _thoughts(grammar: LarkWriter, block: Block) -> Expr:
     text = grammar.text(block.close)
     gap = Expr(r"/[ \n]/?") if block.close[0].endswith(":") else _GAP
     return Expr(f"{grammar.choice(grammar.through(text, close) for close in block.close)} {gap}")
 
 
-def _constrained(grammar: Grammar, constraint: Constraint) -> Expr:
+def _constrained(grammar: LarkWriter, constraint: Constraint) -> Expr:
     source = constraint.source
     match constraint.kind:
         case "json_schema":
@@ -109,7 +109,7 @@ def _constrained(grammar: Grammar, constraint: Constraint) -> Expr:
     raise InvalidRequest(f"unknown kind of constraint {constraint.kind!r}")
 
 
-def _body(grammar: Grammar, turn: Turn) -> Expr:
+def _body(grammar: LarkWriter, turn: Turn) -> Expr:
     answers = [_constrained(grammar, turn.constraint)] if turn.constraint else []
     if turn.tool_format is None:
         return answers[0]
@@ -135,11 +135,11 @@ def _body(grammar: Grammar, turn: Turn) -> Expr:
     return grammar.rule(f"{repeat(block, 0, None if turn.parallel else 1)} {text}")
 
 
-def _calls(grammar: Grammar, dialect: Dialect, turn: Turn) -> Calls:
+def _calls(grammar: LarkWriter, dialect: CallSyntax, turn: Turn) -> Calls:
     return Calls(grammar, dialect, turn.tools, turn.parallel)
 
 
-def _channels(grammar: Grammar, turn: Turn) -> Expr:
+def _channels(grammar: LarkWriter, turn: Turn) -> Expr:
     """Harmony: analysis, then a final message or one call, which may have a preamble."""
     text = grammar.text(["<|end|>", "<|start|>", "<|channel|>", "<|call|>", "<|return|>"])
 

@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..engine import Media
+from ..engine.tensor import Tensor
 from ..errors import InvalidRequest
 from ..limits import Limits
-from ..request import InlineMedia
-from ..tensor import Tensor
+from ..pipeline.request import InlineMedia
 
 if TYPE_CHECKING:
     from av.container import InputContainer

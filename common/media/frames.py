@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from ..chat.messages import MediaSlot, Message
 from ..engine import Media
+from ..engine.tensor import Tensor
 from ..errors import InvalidRequest
-from ..tensor import Tensor
 
 VIDEO_MARK = "\ufdd2\ufdd3"
 """Stands in as the video placeholder that such a model lacks."""

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from functools import lru_cache
 
-from .calls import CallReader, Tools, Verdict
+from .call_reader import CallReader, Tools, Verdict
 from .events import CallEnd
-from .output import Output
 from .scanner import Markers, Reader, Scanner, markers
-from .syntax import Dialect, marker_of, pieces
+from .sink import EventSink
+from .syntax import CallSyntax, marker_of, pieces
 
 
 class Openers:
     """The markers that may begin a call."""
 
-    def __init__(self, dialects: tuple[Dialect, ...]) -> None:
+    def __init__(self, dialects: tuple[CallSyntax, ...]) -> None:
         self.dialects = dialects
         marked = [dialect for dialect in dialects if not dialect.bare]
         usual = [d.open for d in marked] + [d.head for d in marked if d.open_optional]
@@ -32,7 +32,7 @@ openers_of = lru_cache(maxsize=128)(Openers)
 
 
 class AnswerReader:
-    def __init__(self, scanner: Scanner, output: Output, openers: Openers, tools: Tools) -> None:
+    def __init__(self, scanner: Scanner, output: EventSink, openers: Openers, tools: Tools) -> None:
         self._scanner = scanner
         self._output = output
         self._openers = openers
@@ -60,7 +60,7 @@ class AnswerReader:
         scanner, output = self._scanner, self._output
         while (yield from scanner.prose(self._stops(), output.reasoning.write)):
             start = scanner.offset
-            self._output = trial = Output()
+            self._output = trial = EventSink()
             while (yield from self._any_section()):
                 yield from scanner.skip_blanks()
             has_call = any(isinstance(event, CallEnd) for event in trial.events)
@@ -107,7 +107,7 @@ class AnswerReader:
                 return True
         return False
 
-    def _section(self, dialect: Dialect, opener: str, offered_only: bool) -> Reader[bool]:
+    def _section(self, dialect: CallSyntax, opener: str, offered_only: bool) -> Reader[bool]:
         """Reads the calls of one section, or consumes nothing if no call starts here."""
         scanner = self._scanner
         start = scanner.offset
@@ -127,7 +127,7 @@ class AnswerReader:
             self._in_bad_section |= goes_on is None
         return True
 
-    def _call(self, dialect: Dialect, start: int, offered_only: bool) -> Reader[bool | None]:
+    def _call(self, dialect: CallSyntax, start: int, offered_only: bool) -> Reader[bool | None]:
         """Returns whether the section may hold another call, or None if this was not one."""
         scanner, output = self._scanner, self._output
         body = scanner.offset

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .syntax import (
     Block,
-    Dialect,
+    CallSyntax,
     Envelope,
     Gemma,
     Json,
@@ -17,33 +17,33 @@ from .syntax import (
 _ENVELOPE = Envelope()
 
 
-def _json_block(tag: str) -> Dialect:
-    return Dialect(f"<{tag}>\n", _ENVELOPE, close=f"\n</{tag}>", joiner="\n")
+def _json_block(tag: str) -> CallSyntax:
+    return CallSyntax(f"<{tag}>\n", _ENVELOPE, close=f"\n</{tag}>", joiner="\n")
 
 
-def _json_list(before: str, after: str = "", envelope: Envelope = _ENVELOPE) -> Dialect:
-    return Dialect(f"{before}[", envelope, between=", ", close=f"]{after}")
+def _json_list(before: str, after: str = "", envelope: Envelope = _ENVELOPE) -> CallSyntax:
+    return CallSyntax(f"{before}[", envelope, between=", ", close=f"]{after}")
 
 
-def _python_list(before: str, after: str) -> Dialect:
-    return Dialect(f"{before}[", Python(), "{name}", between=", ", close=f"]{after}")
+def _python_list(before: str, after: str) -> CallSyntax:
+    return CallSyntax(f"{before}[", Python(), "{name}", between=", ", close=f"]{after}")
 
 
-def _function_block(tag: str, pad: str = "\n", trims_newline: bool = True) -> Dialect:
+def _function_block(tag: str, pad: str = "\n", trims_newline: bool = True) -> CallSyntax:
     parameter = Tagged(f"<parameter={{key}}>{pad}", f"{pad}</parameter>\n", trims_newline)
     head, tail = "<function={name}>\n", "</function>"
-    return Dialect(f"<{tag}>\n", parameter, head, tail, close=f"\n</{tag}>", joiner="\n")
+    return CallSyntax(f"<{tag}>\n", parameter, head, tail, close=f"\n</{tag}>", joiner="\n")
 
 
-def _invoke_section(tag: str) -> Dialect:
+def _invoke_section(tag: str) -> CallSyntax:
     parameter = Tagged('<parameter name="{key}">', "</parameter>\n")
     head, tail = '<invoke name="{name}">\n', "</invoke>\n"
-    return Dialect(f"<{tag}>\n", parameter, head, tail, between="", close=f"</{tag}>")
+    return CallSyntax(f"<{tag}>\n", parameter, head, tail, between="", close=f"</{tag}>")
 
 
-def _dsml(section: str, *hints: str, space: str = "") -> Dialect:
+def _dsml(section: str, *hints: str, space: str = "") -> CallSyntax:
     tag = f"｜DSML｜{space}"
-    return Dialect(
+    return CallSyntax(
         f"<{tag}{section}>\n",
         Tagged(f'<{tag}parameter name="{{key}}" string="{{string}}">', f"</{tag}parameter>\n"),
         head=f'<{tag}invoke name="{{name}}">\n',
@@ -55,14 +55,16 @@ def _dsml(section: str, *hints: str, space: str = "") -> Dialect:
     )
 
 
-def _glm(gap: str, *hints: str) -> Dialect:
+def _glm(gap: str, *hints: str) -> CallSyntax:
     pair = Tagged(f"<arg_key>{{key}}</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
-    return Dialect("<tool_call>", pair, f"{{name}}{gap}", "</tool_call>", joiner=gap, hints=hints)
+    return CallSyntax(
+        "<tool_call>", pair, f"{{name}}{gap}", "</tool_call>", joiner=gap, hints=hints
+    )
 
 
-def _hunyuan(separator: str, gap: str) -> Dialect:
+def _hunyuan(separator: str, gap: str) -> CallSyntax:
     key = "<arg_key{suffix}>{key}</arg_key{suffix}>"
-    return Dialect(
+    return CallSyntax(
         "<tool_calls{suffix}>" + gap,
         Tagged(key + gap + "<arg_value{suffix}>", "</arg_value{suffix}>" + gap),
         head="<tool_call{suffix}>{name}" + separator + gap,
@@ -72,8 +74,8 @@ def _hunyuan(separator: str, gap: str) -> Dialect:
     )
 
 
-_LLAMA = Dialect("", Envelope(arguments_key="parameters"), between="; ", bare=True)
-_DEEPSEEK_V31 = Dialect(
+_LLAMA = CallSyntax("", Envelope(arguments_key="parameters"), between="; ", bare=True)
+_DEEPSEEK_V31 = CallSyntax(
     "<｜tool▁calls▁begin｜>",
     Json(),
     head="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",
@@ -88,7 +90,7 @@ _DEEPSEEK_V3 = replace(
     tail="\n```<｜tool▁call▁end｜>",
     between="\n",
 )
-_KIMI = Dialect(
+_KIMI = CallSyntax(
     "<|tool_calls_section_begin|>",
     Json(),
     head="<|tool_call_begin|>{header}<|tool_call_argument_begin|>",
@@ -99,8 +101,8 @@ _KIMI = Dialect(
 )
 _MISTRAL = (
     _json_list("[TOOL_CALLS]"),
-    Dialect("[TOOL_CALLS]", Json(), "{name}[ARGS]", hints=("[ARGS]",)),
-    Dialect("[TOOL_CALLS]", Json(), "{name}[CALL_ID]{id}[ARGS]", hints=("[ARGS]", "[CALL_ID]")),
+    CallSyntax("[TOOL_CALLS]", Json(), "{name}[ARGS]", hints=("[ARGS]",)),
+    CallSyntax("[TOOL_CALLS]", Json(), "{name}[CALL_ID]{id}[ARGS]", hints=("[ARGS]", "[CALL_ID]")),
 )
 _GRANITE3 = (
     replace(_json_list("<|tool_call|>"), hints=("<|tool_call|>",)),
@@ -122,17 +124,17 @@ _LFM2 = (
     _python_list("<|tool_call_start|>", "<|tool_call_end|>"),
     _json_list("<|tool_call_start|>", "<|tool_call_end|>"),
 )
-_OLMO3 = Dialect(
+_OLMO3 = CallSyntax(
     "<function_calls>", Python(True), "{name}", between="\n", close="</function_calls>"
 )
-_GEMMA4 = Dialect("<|tool_call>", Gemma('<|"|>'), "call:{name}", close="<tool_call|>")
-_FUNCTIONGEMMA = Dialect(
+_GEMMA4 = CallSyntax("<|tool_call>", Gemma('<|"|>'), "call:{name}", close="<tool_call|>")
+_FUNCTIONGEMMA = CallSyntax(
     "<start_function_call>", Gemma("<escape>"), "call:{name}", close="<end_function_call>"
 )
 
 # Harmony's channels have their own reader. The row gives grammars the spelling of a call.
 HARMONY = "harmony"
-_HARMONY = Dialect(
+_HARMONY = CallSyntax(
     "<|channel|>commentary", Json(), " to=functions.{name} <|constrain|>json<|message|>"
 )
 

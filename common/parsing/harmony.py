@@ -4,8 +4,8 @@ import re
 
 from .events import Content, Reasoning
 from .json_values import Broken, Faults, is_object, read_value
-from .output import Output
 from .scanner import Reader, Scanner, markers
+from .sink import EventSink
 
 _START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 _CONSTRAIN = "<|constrain|>"
@@ -26,7 +26,7 @@ _ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
 class HarmonyReader:
     markers = _BODY_ENDS
 
-    def __init__(self, output: Output, prompt: str, has_tools: bool, reasons: bool) -> None:
+    def __init__(self, output: EventSink, prompt: str, has_tools: bool, reasons: bool) -> None:
         self._output = output
         self._has_tools = has_tools
         self._analysis = output.reasoning if reasons else output.content

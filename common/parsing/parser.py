@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .answer import AnswerReader, openers_of
-from .calls import Tools
+from .call_reader import Tools
 from .events import Content, Event, Reasoning
 from .formats import HARMONY
 from .harmony import HarmonyReader
-from .output import Output
 from .scanner import Machine, Reader, Scanner, markers
+from .sink import EventSink
 from .syntax import Block, ReasoningFormat, ToolFormat, for_prompt
 
 _NO_REASONING = ReasoningFormat("none", ())
@@ -35,7 +35,7 @@ class OutputParser:
         prompt: str,
         tools: Sequence[Mapping[str, Any]],
     ) -> None:
-        self._output = Output()
+        self._output = EventSink()
         self._document: HarmonyReader | _BlockReader
         if any(row and row.name == HARMONY for row in (tool_format, reasoning_format)):
             has_tools, reasons = bool(tool_format and tools), reasoning_format is not None
@@ -66,7 +66,7 @@ class OutputParser:
 class _BlockReader:
     def __init__(
         self,
-        output: Output,
+        output: EventSink,
         prompt: str,
         tool_format: ToolFormat | None,
         reasoning_format: ReasoningFormat | None,

@@ -55,7 +55,7 @@ Arguments = Envelope | Json | Tagged | Python | Gemma
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class CallSyntax:
     """open (head arguments tail) [between (head arguments tail)]... close"""
 
     open: str
@@ -75,7 +75,7 @@ class ToolFormat:
     """Every dialect is read. The first is the one that a grammar makes the model write."""
 
     name: str
-    dialects: tuple[Dialect, ...]
+    dialects: tuple[CallSyntax, ...]
     stop_markers: tuple[str, ...] = ()
 
     def preferring(self, evidence: str) -> "ToolFormat":

@@ -5,10 +5,10 @@ import logging
 from dataclasses import dataclass
 
 from ..engine import Feature, PoolRequest, PromptInfo
+from ..engine.tensor import Tensor
 from ..errors import InvalidRequest
-from ..model import Model
-from ..tensor import Tensor
-from .calls import admit, pool
+from ..pipeline.model import Model
+from .dispatch import admit, pool
 from .inputs import Frame, cut, encode_to_cut, max_length
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..engine import Feature, PromptInfo
 from ..errors import InvalidRequest, Unsupported
-from ..model import Model
+from ..pipeline.model import Model
 from ..text.tokenizer import SLICE_CHARS
-from .calls import admit, map_bounded, pool
+from .dispatch import admit, map_bounded, pool
 from .inputs import Frame, max_length
 
 OUTSIDE = "O"

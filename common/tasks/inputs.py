@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ..engine import Feature, PoolRequest
 from ..errors import InvalidRequest
-from ..model import Model
+from ..pipeline.model import Model
 from ..text.tokenizer import SLICE_CHARS
 
 # A cut through a text changes only the tokens of the word that it hits.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from ..engine import Feature, PoolRequest, PromptInfo
 from ..errors import InvalidRequest, Unsupported
-from ..model import Model
-from .calls import admit, map_bounded, pool
+from ..pipeline.model import Model
+from .dispatch import admit, map_bounded, pool
 from .inputs import Frame, cut, encode_to_cut, max_length
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from ..engine import Feature, GenerateRequest, PromptInfo, Sampling, TokenLogprob
 from ..errors import EngineError, InvalidRequest
-from ..model import Model
-from ..request import Request
-from .calls import admit, map_bounded
+from ..pipeline.model import Model
+from ..pipeline.request import Request
+from .dispatch import admit, map_bounded
 
 
 @dataclass(frozen=True, slots=True)

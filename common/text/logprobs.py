@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..engine import TokenLogprob
-from ..request import Output
+from ..pipeline.request import Output
 from .tokenizer import Tokenizer
 
 FLOOR = -9999.0

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
-from ..context import prompt_too_long
+from ..engine.context import prompt_too_long
 from ..errors import LoadError
 
 SLICE_CHARS = 1 << 17

@@ -8,9 +8,9 @@ import aiohttp
 import grpc
 import msgspec
 
+from ..grpc.rpc import Stub
 from ..localai import backend_pb2 as pb
 from ..localai.client import CHANNEL_OPTIONS, SERVICE
-from ..rpc import Stub
 from .load import Client, RequestFailed, Trace
 from .workload import TOOLS, Job
 

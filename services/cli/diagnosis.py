@@ -13,13 +13,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ...backends import SCRIPTED
-from ...backends.versions import describe_mismatch
+from ...backends.shared.versions import describe_mismatch
 from ...common.config.schema import ModelConfig
 from ...common.errors import EnginebayError, LoadError
 
 # The module and function with which each adapter checks its arguments.
 ARGUMENT_READERS = {
-    "transformers": ("arguments", "read_arguments"),
+    "transformers": ("load.arguments", "read_arguments"),
     "vllm": ("arguments", "read_user_args"),
     "sglang": ("server_args", "build_server_args"),
     "trtllm": ("arguments", "read_user_args"),
@@ -49,12 +49,12 @@ class _Collector(logging.Handler):
 
 
 def diagnose_model(path: Path, engine: str, diagnosis: Diagnosis) -> None:
-    from ...common.config.resolve import resolve
     from ..localai.model_yaml import read_model_yaml
+    from ..server.loading import read_config
 
     with _step(diagnosis):
         spec = read_model_yaml(path, engine)
-        config = resolve(spec, engine, weights=False)
+        config = read_config(spec, engine, weights=False)
         diagnosis.facts += _describe(config)
         with _step(diagnosis):
             _check_text_side(config, diagnosis)
@@ -111,7 +111,7 @@ def _list(values: dict[str, Any]) -> str:
 
 
 def _check_text_side(config: ModelConfig, diagnosis: Diagnosis) -> None:
-    from ...common.codec import Codec
+    from ...common.pipeline.codec import Codec
 
     codec = Codec.load(config)
     if config.checkpoint.task != "generate":

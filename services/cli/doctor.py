@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ...backends import ENGINES, SCRIPTED
-from ...backends.versions import pinned_version
+from ...backends.shared.versions import pinned_version
 from ...common.logs import CONTROL_CHARACTERS
 from .arguments import ConfigArgument, current_engine
 from .diagnosis import Diagnosis, diagnose_model

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ...backends import ENGINES
-from ...backends.versions import PACKAGES
+from ...backends.shared.versions import PACKAGES
 
 
 @dataclass(frozen=True, slots=True)

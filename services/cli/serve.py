@@ -16,8 +16,8 @@ from ...common.config.schema import ModelSpec
 from ...common.errors import LoadError
 from ...common.grpc_auth import token_from_environment
 from ...common.limits import MIB
-from .. import server
-from ..config import Address, ServerConfig, Tls
+from ..server import process
+from ..server.config import Address, ServerConfig, Tls
 from .arguments import (
     ConfigArgument,
     EngineArgsArgument,
@@ -128,6 +128,6 @@ def _read_spec(
 
 
 async def _serve_and_exit(config: ServerConfig) -> None:
-    status = await server.serve(config)
+    status = await process.serve(config)
     logging.shutdown()
     os._exit(status)  # An orderly exit would wait for any thread that is still at work.

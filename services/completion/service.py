@@ -9,11 +9,11 @@ import grpc
 
 from ...common.constraints import Constraint
 from ...common.engine import Sampling
+from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest
-from ...common.request import Output, Request
-from ...common.tensor import Tensor
-from ..host import ModelHost
-from ..rpc import add_service
+from ...common.pipeline.request import Output, Request
+from ..grpc.rpc import add_service
+from ..server.host import ModelHost
 from . import completion_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Completion"]

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine
+from ...common.engine.tensor import Tensor
+from ...common.engine.vision import EncodeRequest, ImageEmbedding
 from ...common.errors import EnginebayError, EngineError, InvalidRequest
 from ...common.media.decode import decode_media
-from ...common.request import InlineMedia
-from ...common.tensor import Tensor
-from ...common.vision import EncodeRequest, ImageEmbedding
+from ...common.pipeline.request import InlineMedia
 from .images import read_item
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ...common.config.schema import ModelConfig
-from ...common.destinations import Destination
 from ...common.errors import EnginebayError, InvalidRequest, Overloaded
+from .destinations import Destination
 from .frames import Frames, Part, error_frames
 from .push import Pusher
 

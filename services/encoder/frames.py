@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...common.config.schema import Options
+from ...common.engine.vision import ImageEmbedding
 from ...common.errors import EnginebayError
-from ...common.vision import ImageEmbedding
 
 # Later protocols number their memo implicitly, so their pickles cannot be spliced together.
 PROTOCOL = 2

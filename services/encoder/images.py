@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from ...common.config.schema import ModelConfig
 from ...common.errors import InvalidRequest
 from ...common.media.decode import media_bytes
-from ...common.request import InlineMedia
+from ...common.pipeline.request import InlineMedia
 
 FETCH_SECONDS = 30.0
 READ_BYTES = 1 << 20

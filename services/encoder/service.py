@@ -14,18 +14,18 @@ from weakref import WeakKeyDictionary
 import grpc
 from smg_grpc_proto.generated import sglang_encoder_pb2 as pb
 
-from ...common.destinations import Allowlist, IPAddress, read_ip
 from ...common.engine import Feature, PromptInfo
+from ...common.engine.vision import RemoteWrite
 from ...common.errors import EnginebayError, Interrupted, InvalidRequest
-from ...common.vision import RemoteWrite
-from ..host import ModelHost
-from ..rpc import add_service
+from ..grpc.rpc import add_service
+from ..server.host import ModelHost
+from .destinations import Allowlist, IPAddress, read_ip
 from .exchange import Exchange, Messages
 from .frames import Frames, Part, embedding_frames, error_frames
 from .push import Pusher
 
 if TYPE_CHECKING:
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 SERVICE = pb.DESCRIPTOR.services_by_name["SglangEncoder"]
 MAX_ID_CHARS = 1024

@@ -10,9 +10,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ...common.metrics import REGISTRY
-from ...common.request import Request as CoreRequest
-from ..config import ServerConfig
-from ..host import ModelHost
+from ...common.pipeline.request import Request as CoreRequest
+from ..server.config import ServerConfig
+from ..server.host import ModelHost
 from .bodies import Body, ChatBody, EmbeddingsBody, GenerationBody, RerankBody, TextBody
 from .chat import ChatChoice
 from .edge import HEALTH_PATH, Edge
@@ -23,7 +23,7 @@ from .text import TextChoice
 
 if TYPE_CHECKING:
     from ...common.config.schema import ModelConfig
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 B = TypeVar("B", bound=Body)
 G = TypeVar("G", bound=GenerationBody)

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from ...common.config.engine_args import did_you_mean
 from ...common.errors import InvalidRequest, Unsupported
-from ...common.json_input import read_json
 from ...common.limits import Limits
+from ...common.text.json_input import read_json
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 

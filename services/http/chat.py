@@ -13,7 +13,7 @@ from ...common.parsing import (
     ToolCall,
     WholeCalls,
 )
-from ...common.request import Output
+from ...common.pipeline.request import Output
 from ...common.text.logprobs import describe_logprob, spoken_logprobs
 from ...common.text.tokenizer import Tokenizer
 

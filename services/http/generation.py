@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 
-from ...common.request import Output, Request
-from ...common.streams import interleave
+from ...common.pipeline.request import Output, Request
+from ...common.pipeline.streams import interleave
 from .bodies import GenerationBody
 from .chat import ChatChoice
 from .responses import EventStream, Json
 from .text import TextChoice
 
 if TYPE_CHECKING:
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 
 class Generation:

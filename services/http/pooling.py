@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 from ...common.errors import Unsupported
-from ...common.model import Model
-from ...common.tasks.calls import map_bounded
+from ...common.pipeline.model import Model
+from ...common.tasks.dispatch import map_bounded
 from ...common.tasks.embedding import Embedding, embed
 from ...common.tasks.rerank import rerank
 from .bodies import EmbeddingsBody, RerankBody

@@ -8,9 +8,9 @@ from ...common.chat.messages import Chat, MediaSlot, Message, read_past_calls, r
 from ...common.config.schema import ModelConfig
 from ...common.constraints import Constraint, ToolChoice
 from ...common.engine import Modality, Sampling
+from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest, Unsupported, WrongModel
-from ...common.request import BASE_MODEL, InlineMedia, Request
-from ...common.tensor import Tensor
+from ...common.pipeline.request import BASE_MODEL, InlineMedia, Request
 from .bodies import ChatBody, GenerationBody, MessageBody, TextBody
 
 URL_PARTS: dict[str, Modality] = {"image_url": "image", "video_url": "video", "audio_url": "audio"}

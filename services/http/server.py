@@ -5,11 +5,11 @@ import socket
 import ssl
 from typing import TYPE_CHECKING
 
-from ..config import Address, ServerConfig
-from ..host import ModelHost
+from ..server.config import Address, ServerConfig
+from ..server.host import ModelHost
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from .uvicorn_server import UvicornServer
 
 
 class HttpServer:
@@ -30,11 +30,11 @@ class HttpServer:
         self._runner.request_stop(grace)
         await self._serving
 
-    def _prepare(self) -> tuple["Runner", socket.socket]:
+    def _prepare(self) -> tuple["UvicornServer", socket.socket]:
         from .app import build_app
-        from .runner import Runner
+        from .uvicorn_server import UvicornServer
 
-        runner = Runner(build_app(self._config, self._host), self._config.tls)
+        runner = UvicornServer(build_app(self._config, self._host), self._config.tls)
         return runner, _listen(self._address)
 
 

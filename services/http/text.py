@@ -3,7 +3,7 @@
 import codecs
 from typing import Any, ClassVar
 
-from ...common.request import Output
+from ...common.pipeline.request import Output
 from ...common.text.logprobs import describe_logprob, spoken_logprobs
 from ...common.text.tokenizer import Tokenizer
 

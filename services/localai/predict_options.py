@@ -6,13 +6,13 @@ from ...common.chat.messages import Chat, Message, Tool, read_past_calls, read_t
 from ...common.constraints import Constraint, ToolChoice
 from ...common.engine import Modality, Sampling
 from ...common.errors import InvalidRequest, Unsupported
-from ...common.json_input import read_json
 from ...common.limits import Limits
-from ...common.request import InlineMedia, Request
+from ...common.pipeline.request import InlineMedia, Request
+from ...common.text.json_input import read_json
 from .backend_pb2 import PredictOptions
 
 if TYPE_CHECKING:
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 ADAPTER_KEY = "lora_adapter"
 MEDIA_FIELDS: dict[str, Modality] = {"Images": "image", "Videos": "video", "Audios": "audio"}

@@ -13,12 +13,12 @@ import msgspec
 from ...common.chat.messages import Chat
 from ...common.engine import TokenLogprob
 from ...common.parsing import Content, Reasoning, ToolCall, WholeCalls
-from ...common.request import Output, Request
+from ...common.pipeline.request import Output, Request
 from ...common.text.logprobs import describe_logprob, spoken_logprobs
 from .backend_pb2 import ChatDelta, PredictOptions, Reply, ToolCallDelta
 
 if TYPE_CHECKING:
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 
 class ReplyWriter:

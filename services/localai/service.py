@@ -11,16 +11,16 @@ import psutil
 
 from ...common.chat.messages import Chat
 from ...common.errors import Forbidden, LoadError, WrongModel
-from ...common.request import Request
-from ..host import ModelHost
-from ..rpc import add_service
+from ...common.pipeline.request import Request
+from ..grpc.rpc import add_service
+from ..server.host import ModelHost
 from . import backend_pb2 as pb
 from .model_options import read_model_options
 from .predict_options import read_predict_options
 from .replies import ReplyWriter
 
 if TYPE_CHECKING:
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 log = logging.getLogger(__name__)
 

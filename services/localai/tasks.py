@@ -6,9 +6,9 @@ This needs the whole core, so the servicer imports it only once it has a model.
 import asyncio
 
 from ...common.errors import InvalidRequest
-from ...common.model import Model
+from ...common.pipeline.model import Model
 from ...common.tasks import embedding, entities, rerank, score
-from ..floats import merge_floats
+from ..grpc.floats import merge_floats
 from . import backend_pb2 as pb
 
 

@@ -10,11 +10,11 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from ...common.engine import TokenLogprob
 from ...common.errors import EnginebayError
-from ...common.request import Output
+from ...common.pipeline.request import Output
 from .request import read_request
 
 if TYPE_CHECKING:
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 
 class Aborted(EnginebayError):

@@ -9,10 +9,10 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 from ...common.constraints import Constraint
 from ...common.engine import Disaggregation, Sampling
 from ...common.errors import InvalidRequest, Unsupported
-from ...common.request import InlineMedia, Request
+from ...common.pipeline.request import InlineMedia, Request
 
 if TYPE_CHECKING:
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 # These have the same name and meaning in `SamplingConfig` and in `Sampling`.
 SAMPLING_FIELDS = frozenset(

@@ -12,15 +12,15 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from ...common.engine import Feature
 from ...common.errors import EnginebayError, EngineDead, Interrupted, InvalidRequest, NotLoaded
-from ..floats import merge_floats
-from ..host import ModelHost
-from ..rpc import add_service
+from ..grpc.floats import merge_floats
+from ..grpc.rpc import add_service
+from ..server.host import ModelHost
 from .generation import Generation
 from .request import refuse_unsupported
 from .tokenizer_bundle import zip_tokenizer
 
 if TYPE_CHECKING:
-    from ...common.model import Model
+    from ...common.pipeline.model import Model
 
 SERVICE = pb.DESCRIPTOR.services_by_name["TrtllmService"]
 CHUNK_BYTES = 1 << 19

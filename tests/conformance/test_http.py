@@ -8,7 +8,7 @@ import pytest
 
 from enginebay.services.completion import completion_pb2
 from enginebay.services.completion.service import SERVICE
-from enginebay.services.rpc import Stub
+from enginebay.services.grpc.rpc import Stub
 from tests.checkpoints import SMOLLM
 from tests.conformance.conftest import CONTEXT
 from tests.harness import chat

@@ -5,7 +5,7 @@ import re
 import pytest
 from smg_grpc_proto import trtllm_service_pb2 as trtllm
 
-from enginebay.services.rpc import Stub
+from enginebay.services.grpc.rpc import Stub
 from tests.harness import Code, refused
 
 

@@ -1,0 +1,64 @@
+"""Covers for what the llguidance back ends of vLLM and TensorRT-LLM leave out.
+
+They end a grammar with the tokenizer's end-of-sequence token, whatever the request stops at. And a
+grammar that fails, as one that is too complex does midway, forces that same token, so a cut answer
+would look complete.
+"""
+
+import asyncio
+import functools
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.hf import from_tokenizer
+
+from ...common.engine import GenerateRequest, Step
+from ...common.errors import InvalidRequest
+
+
+class GrammarChecker:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._end_token_id: int = tokenizer.eos_token_id
+
+    def stop_token_ids(self, request: GenerateRequest) -> list[int]:
+        ids = list(request.sampling.stop_token_ids)
+        if request.grammar is not None and self._end_token_id not in ids:
+            ids.append(self._end_token_id)
+        return ids
+
+    async def validate(self, grammar: str) -> None:
+        await asyncio.to_thread(self._compile, grammar)
+
+    async def finish(self, request: GenerateRequest, token_ids: list[int], step: Step) -> Step:
+        """The request's last step as the core should see it. `token_ids` is the whole output."""
+        if request.grammar is None or step.token_ids[-1:] != [self._end_token_id]:
+            return step
+        if not await asyncio.to_thread(self._is_whole, request.grammar, token_ids[:-1]):
+            raise dead_end(len(token_ids) - 1)
+        if self._end_token_id in request.sampling.stop_token_ids:
+            return step
+        # To the core it is no stop token, and would be text that the grammar does not have.
+        return Step(step.token_ids[:-1], step.logprobs and step.logprobs[:-1], step.prompt, "stop")
+
+    def _is_whole(self, grammar: str, token_ids: list[int]) -> bool:
+        matcher = self._compile(grammar)  # A replay computes no masks, so it is quick.
+        return matcher.consume_tokens(token_ids) and matcher.is_accepting()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        if matcher.is_error():
+            raise InvalidRequest(f"the grammar is not valid: {matcher.get_error()}")
+        return matcher
+
+    @functools.cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        # Mistral's tokenizers bring their own.
+        return getattr(self._tokenizer, "llg_tokenizer", None) or from_tokenizer(self._tokenizer)
+
+
+def dead_end(num_tokens: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"the grammar could not go on after {num_tokens} tokens; simplify it, and check that "
+        "logit_bias and bad words leave it a way forward"
+    )

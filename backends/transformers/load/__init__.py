@@ -1,0 +1,1 @@
+"""From a checkpoint to a running model: device, dtype, quantization, capacity and probes."""

@@ -1,0 +1,141 @@
+"""Picks the device and dtype, and loads a checkpoint there. Every task starts here."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+import transformers
+from transformers import BitsAndBytesConfig, PreTrainedModel
+
+from ....common.config.schema import ModelConfig, Settings
+from ....common.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+INT8 = "int8"
+BNB_4BIT = ("bnb_4bit", "bitsandbytes")
+BNB_8BIT = "bnb_8bit"
+
+
+def pick_device(config: ModelConfig) -> torch.device:
+    """`device` if it is given, else the GPU that `main_gpu` names, else the best there is."""
+    if (name := config.engine_args.get("device", "auto")) != "auto":
+        return _named_device(str(name), "device")
+    main_gpu = config.settings.main_gpu
+    if main_gpu == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        name = main_gpu or "0"
+        return _named_device(f"cuda:{name}" if name.isdecimal() else name, "main_gpu")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    """`dtype` if it is given, else the checkpoint's own where the device is fast in it."""
+    if config.settings.dtype:
+        return getattr(torch, config.settings.dtype)
+    hf_config = config.checkpoint.hf_config
+    stored = hf_config.get("dtype") or hf_config.get("torch_dtype")
+    wants_half = config.settings.f16 or stored in ("bfloat16", "float16")
+    if device.type == "cpu":
+        # Without these instructions a CPU emulates bfloat16, several times slower than float32.
+        has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        is_packed = config.settings.quantization == INT8
+        return torch.bfloat16 if wants_half and has_bf16 and not is_packed else torch.float32
+    if not wants_half:
+        return torch.float32
+    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 and stored != "float16" else torch.float16
+
+
+def load_model(auto_class: Any, config: ModelConfig, **overrides: Any) -> PreTrainedModel:
+    """The checkpoint in evaluation mode; its `device` and `dtype` say where it went.
+
+    `overrides` go to `auto_class.from_pretrained`.
+    """
+    device = pick_device(config)
+    dtype = pick_dtype(config, device)
+    prepare_process(config.settings, device)
+    is_spread = device.type == "cuda" and _num_gpus_wanted(config.settings) > 1
+    arguments: dict[str, Any] = {
+        "dtype": dtype,
+        "device_map": "auto" if is_spread else {"": device},
+        "trust_remote_code": config.settings.trust_remote_code,
+    }
+    if quantization := _quantization_config(config, dtype):
+        arguments["quantization_config"] = quantization
+    if attention := config.engine_args.get("attn_implementation"):
+        arguments["attn_implementation"] = attention
+    try:
+        model = auto_class.from_pretrained(config.checkpoint.path, **arguments | overrides)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise LoadError(
+            f"{config.name} does not fit in the memory of {device}; use a smaller model or dtype, "
+            "or set quantization"
+        ) from error
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise LoadError(f"transformers cannot load {config.name}: {error}") from error
+    log.info("loaded %s on %s in %s", type(model).__name__, device, dtype_name(dtype))
+    return model.eval().requires_grad_(False)
+
+
+def prepare_process(settings: Settings, device: torch.device) -> None:
+    """Apply the settings that are global to torch, and name those that have no effect here."""
+    transformers.logging.disable_progress_bar()
+    if settings.threads:
+        # LocalAI sends the host's core count, which may be more than a container is allowed.
+        torch.set_num_threads(min(settings.threads, _usable_cores()))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    unused = {
+        "data_parallel_size": (settings.data_parallel_size or 1) > 1,
+        "tensor_parallel_size": (settings.tensor_parallel_size or 1) > 1 and device.type != "cuda",
+        "pipeline_parallel_size": (settings.pipeline_parallel_size or 1) > 1
+        and device.type != "cuda",
+        "load_format": settings.load_format not in (None, "auto", "safetensors"),
+    }
+    for name in (name for name, is_unused in unused.items() if is_unused):
+        log.warning("ignoring %r: the embedded engine has no use for it on %s", name, device.type)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _num_gpus_wanted(settings: Settings) -> int:
+    return (settings.tensor_parallel_size or 1) * (settings.pipeline_parallel_size or 1)
+
+
+def _named_device(name: str, setting: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        return torch.empty(1, device=device).device
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
+        raise LoadError(f"{setting} is {name!r}, which torch cannot use here: {error}") from None
+
+
+def _quantization_config(config: ModelConfig, dtype: torch.dtype) -> BitsAndBytesConfig | None:
+    name = config.settings.quantization
+    if name is None or (name == INT8 and config.checkpoint.task == "generate"):
+        return None
+    if "quantization_config" in config.checkpoint.hf_config:
+        log.info("the checkpoint is already quantized, and names its own method")
+        return None
+    if name in BNB_4BIT:
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    if name == BNB_8BIT:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    raise LoadError(
+        f"the embedded engine cannot apply quantization {name!r} to this model; use bnb_4bit, "
+        "bnb_8bit, int8 (text generation on a CPU), or a checkpoint that is already quantized"
+    )

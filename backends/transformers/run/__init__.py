@@ -1,0 +1,1 @@
+"""One step through the model, and the thread that runs the steps."""

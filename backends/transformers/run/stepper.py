@@ -1,0 +1,186 @@
+"""One step: schedule, run the model, sample, and say what each request gained."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ....common.engine import FinishReason, PromptInfo, Step, TokenLogprob
+from ....common.errors import EnginebayError, EngineError, InvalidRequest, Overloaded
+from ..sample.sampler import not_a_number, sample, score
+from ..schedule.scheduler import Scheduler
+from ..schedule.sequence import Chunk, Sequence
+from ..schedule.speculation import guess
+from .runner import Runner
+
+log = logging.getLogger(__name__)
+
+Result = tuple[Sequence, Step | EnginebayError]
+
+MAX_SPECULATING_SEQUENCES = 8
+"""A larger batch already keeps the processor busy, so wrong guesses would only slow it."""
+
+
+@dataclass(slots=True)
+class Progress:
+    """What a sequence gains from its chunk."""
+
+    chunk: Chunk
+    logits: Tensor | None = None
+    """Rows to sample from: one for the last known token, and one for each guessed one."""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: EnginebayError | None = None
+
+
+class Stepper:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, *, can_guess: bool, num_lookup_tokens: int
+    ) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self._can_guess = can_guess
+        self._num_lookup_tokens = num_lookup_tokens
+
+    def step(self) -> list[Result]:
+        chunks = self.scheduler.schedule()
+        progress = [each for batch in self.runner.batches(chunks) for each in self._run(batch)]
+        # Each round samples one more position of the sequences whose guesses still hold.
+        sampling = [each for each in progress if each.logits is not None]
+        while sampling:
+            sampling = self._sample_round(sampling)
+        return [(each.chunk.sequence, self._conclude(each)) for each in progress]
+
+    def _run(self, chunks: list[Chunk]) -> list[Progress]:
+        """If a batch fails, its chunks run alone, so that only those at fault fail."""
+        try:
+            outputs = self.runner.run(chunks)
+        except Exception as error:  # The edge between a model's code and the other requests.
+            failure = self._translate(error)
+        else:
+            return [_read(chunk, rows) for chunk, rows in zip(chunks, outputs, strict=True)]
+        if len(chunks) == 1:
+            return [Progress(chunks[0], error=failure)]
+        return [each for chunk in chunks for each in self._run([chunk])]
+
+    def _sample_round(self, batch: list[Progress]) -> list[Progress]:
+        sequences = [each.chunk.sequence for each in batch]
+        try:
+            rows = [each.logits[len(each.token_ids)] for each in batch if each.logits is not None]
+            logits = torch.stack(rows).float()
+            tokens = sample(logits, sequences)
+            logprobs = _score_wanted(logits, sequences, tokens)
+        except Exception as error:  # As in `_run`.
+            failure = self._translate(error)
+        else:
+            for index, (each, token) in enumerate(zip(batch, tokens, strict=True)):
+                _accept(each, token, logprobs.get(index))
+            return [each for each in batch if _guess_holds(each)]
+        if len(batch) == 1:
+            batch[0].error = failure
+            return []
+        return [held for each in batch for held in self._sample_round([each])]
+
+    def _conclude(self, progress: Progress) -> Step | EnginebayError:
+        chunk, sequence = progress.chunk, progress.chunk.sequence
+        if progress.error:
+            # A NaN may have reached blocks that it filled, which others must not inherit.
+            self.scheduler.remove(sequence, forget=isinstance(progress.error, EngineError))
+            return progress.error
+        sequence.num_computed = len(sequence.token_ids) - 1 if progress.token_ids else chunk.end
+        self.scheduler.pool.publish(sequence, chunk.start)
+        if progress.finish_reason:
+            self.scheduler.remove(sequence)
+        elif progress.token_ids and self._can_guess:
+            is_small = len(self.scheduler.running) <= MAX_SPECULATING_SEQUENCES
+            sequence.draft = guess(sequence, self._num_lookup_tokens if is_small else 0)
+        prompt = None
+        if progress.token_ids and len(progress.token_ids) == sequence.num_output_tokens:
+            scored = None if sequence.sampling.prompt_logprobs is None else sequence.prompt_logprobs
+            prompt = PromptInfo(sequence.num_prompt_tokens, sequence.num_cached or 0, scored)
+        return Step(progress.token_ids, progress.logprobs or None, prompt, progress.finish_reason)
+
+    def _translate(self, error: Exception) -> EnginebayError:
+        if self.runner.device.type == "cuda":
+            # After a device-side fault this raises too, which rightly ends the engine.
+            torch.cuda.synchronize()
+        if isinstance(error, EnginebayError):
+            return error
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
+            error
+        ):
+            log.warning("a step ran out of memory")
+            return Overloaded(
+                "the engine ran out of memory on this request; send a shorter prompt or smaller "
+                "media, or lower max_num_batched_tokens or kv_cache_memory_bytes"
+            )
+        log.error("a step failed", exc_info=error)
+        return EngineError(f"the model failed on this request: {type(error).__name__}: {error}")
+
+
+def _read(chunk: Chunk, rows: Tensor) -> Progress:
+    """Keep the hidden states or score the prompt, and leave the rows that are for sampling."""
+    sequence = chunk.sequence
+    if sequence.hidden_states is not None:
+        sequence.hidden_states.append(rows.to("cpu", torch.float32, copy=True))
+        is_done = chunk.end == sequence.num_prompt_tokens
+        return Progress(chunk, finish_reason="stop" if is_done else None)
+    scored_ids = sequence.token_ids[chunk.end - chunk.num_outputs + 1 : chunk.end + 1]
+    if count := len(scored_ids):
+        num_top = sequence.sampling.prompt_logprobs or 0
+        scored = score(rows[:count].float(), scored_ids, [num_top] * count)
+        if any(math.isnan(each.logprob) for each in scored):
+            return Progress(chunk, error=not_a_number())
+        sequence.prompt_logprobs += scored
+    return Progress(chunk, rows[count:] if count < len(rows) else None)
+
+
+def _score_wanted(
+    logits: Tensor, sequences: list[Sequence], tokens: list[int | EnginebayError]
+) -> dict[int, TokenLogprob]:
+    wanted = [
+        (index, token, sequence.sampling.logprobs)
+        for index, (sequence, token) in enumerate(zip(sequences, tokens, strict=True))
+        if sequence.sampling.logprobs is not None and isinstance(token, int)
+    ]
+    if not wanted:
+        return {}
+    rows, token_ids, num_top = map(list, zip(*wanted, strict=True))
+    return dict(zip(rows, score(logits[rows], token_ids, num_top), strict=True))
+
+
+def _accept(progress: Progress, token: int | EnginebayError, logprob: TokenLogprob | None) -> None:
+    if not isinstance(token, int):
+        progress.error = token
+        return
+    sequence = progress.chunk.sequence
+    sequence.token_ids.append(token)
+    progress.token_ids.append(token)
+    if logprob:
+        progress.logprobs.append(logprob)
+    try:
+        progress.finish_reason = _advance(sequence, token)
+    except InvalidRequest as error:
+        progress.error = error
+
+
+def _advance(sequence: Sequence, token: int) -> FinishReason | None:
+    sampling, grammar = sequence.sampling, sequence.grammar
+    if token in sampling.stop_token_ids:
+        return "stop"
+    if grammar:
+        grammar.advance(token)
+        may_stop = sampling.stop_token_ids and sequence.num_output_tokens >= sampling.min_tokens
+        if grammar.is_finished and not may_stop:
+            return "stop"
+    return "length" if sequence.num_output_tokens >= sequence.max_tokens else None
+
+
+def _guess_holds(progress: Progress) -> bool:
+    if progress.error or progress.finish_reason or progress.logits is None:
+        return False
+    count, draft = len(progress.token_ids), progress.chunk.sequence.draft
+    return count < len(progress.logits) and progress.token_ids[-1] == draft[count - 1]

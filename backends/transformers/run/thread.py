@@ -1,0 +1,102 @@
+"""The step thread, and the two queues that join it to the event loop."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+
+from ....common.engine import Step
+from ....common.errors import EnginebayError, EngineDead
+from ..schedule.sequence import Sequence
+from .stepper import Result, Stepper
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Command = tuple[Callable[[Sequence], None], Sequence]
+
+
+async def run_apart(function: Callable[..., T], *args: Any) -> T:
+    """Run torch code on a thread that ends with it.
+
+    A thread keeps its OpenMP workers for life. While there are more of them than cores, the step
+    thread's own sleep between operations instead of spinning, and every product waits for them.
+    """
+    executor = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(executor, function, *args)
+    finally:
+        executor.shutdown(wait=False)
+
+
+class StepThread:
+    """Only this thread touches the scheduler and the model. When idle, it sleeps on its inbox."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper = stepper
+        self._loop = asyncio.get_running_loop()
+        self.death: asyncio.Future[str] = self._loop.create_future()
+        self._inbox: SimpleQueue[Command | None] = SimpleQueue()
+        self._mailboxes: dict[Sequence, asyncio.Queue[Step | EnginebayError]] = {}
+        self._thread = threading.Thread(target=self._run, name="step", daemon=True)
+        self._thread.start()
+
+    async def stream(self, sequence: Sequence) -> AsyncGenerator[Step, None]:
+        if self.death.done():
+            raise EngineDead(self.death.result())
+        scheduler = self.stepper.scheduler
+        mailbox = self._mailboxes[sequence] = asyncio.Queue()
+        self._inbox.put((scheduler.add, sequence))
+        is_finished = False
+        try:
+            while not is_finished:
+                step = await mailbox.get()
+                if isinstance(step, EnginebayError):
+                    raise step
+                is_finished = step.finish_reason is not None
+                yield step
+        finally:
+            del self._mailboxes[sequence]
+            if not is_finished:
+                self._inbox.put((scheduler.remove, sequence))
+
+    async def stop(self) -> None:
+        self._inbox.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _run(self) -> None:
+        cause = "the engine was closed"
+        try:
+            if self.stepper.runner.device.type == "cuda":
+                torch.cuda.set_device(self.stepper.runner.device)
+            with torch.inference_mode():
+                while self._take_commands():
+                    self._loop.call_soon_threadsafe(self._deliver, self.stepper.step())
+        except BaseException as error:  # A panic in a Rust extension is no Exception.
+            log.exception("the step thread died")
+            cause = f"the embedded engine's step thread died: {type(error).__name__}: {error}"
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._die, cause)
+
+    def _take_commands(self) -> bool:
+        """Apply what the loop asked for, until there is work to do. False means stop."""
+        while not (self._inbox.empty() and self.stepper.scheduler.has_work):
+            if (command := self._inbox.get()) is None:
+                return False
+            command[0](command[1])
+        return True
+
+    def _deliver(self, results: list[Result]) -> None:
+        for sequence, result in results:
+            if mailbox := self._mailboxes.get(sequence):
+                mailbox.put_nowait(result)
+
+    def _die(self, cause: str) -> None:
+        self.death.set_result(cause)
+        for mailbox in self._mailboxes.values():
+            mailbox.put_nowait(EngineDead(cause))

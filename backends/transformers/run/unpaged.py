@@ -1,0 +1,95 @@
+"""Runs each sequence alone with a cache of its own, as `generate` does. It suits any model."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+from ..schedule.sequence import Chunk, Sequence
+from .lora import Adapters
+from .media import to_model
+from .runner import Runner
+
+
+class UnpagedRunner(Runner):
+    def __init__(
+        self, model: PreTrainedModel, adapters: Adapters, *, resumes_prompts: bool = True
+    ) -> None:
+        super().__init__(model, adapters)
+        self.resumes_prompts = resumes_prompts
+        self._rope_switch = rope_switch(model)
+
+    def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
+        return [[chunk] for chunk in chunks]
+
+    def run(self, chunks: list[Chunk]) -> list[Tensor]:
+        (chunk,) = chunks
+        first_output = chunk.end - chunk.num_outputs
+        outputs = []
+        with self.adapters.applied(chunks):
+            for start, end in pairwise(self._borders(chunk)):
+                num_outputs = max(end - max(start, first_output), 0)
+                outputs.append(self._forward(Chunk(chunk.sequence, start, end, num_outputs)))
+        return [torch.cat(outputs)]
+
+    def _borders(self, chunk: Chunk) -> list[int]:
+        """Where the forward passes that compute this chunk begin and end."""
+        sequence, start, end = chunk.sequence, chunk.start, chunk.end
+        if self._rope_switch and start <= self._rope_switch < end:
+            start = 0
+        is_text = sequence.media is None and sequence.embeddings is None
+        if is_text and (self.resumes_prompts or start == 0):
+            return [start, end]
+        is_whole = start == 0 or (self.resumes_prompts and start < sequence.num_prompt_tokens)
+        first_end = min(end, sequence.num_prompt_tokens) if is_whole else start + 1
+        return [start, *range(first_end, end + 1)]
+
+    def _forward(self, chunk: Chunk) -> Tensor:
+        sequence, model = chunk.sequence, self.model
+        ids = torch.tensor([sequence.token_ids[: chunk.end]], device=self.device)
+        kwargs = sequence.model_kwargs
+        if kwargs is None or chunk.start == 0:
+            kwargs = self._first_kwargs(sequence, ids)
+        else:
+            kwargs = model._update_model_kwargs_for_generation(
+                {}, kwargs, num_new_tokens=len(chunk)
+            )
+        inputs = model.prepare_inputs_for_generation(
+            ids, next_sequence_length=len(chunk), is_first_iteration=chunk.start == 0, **kwargs
+        )
+        if sequence.embeddings is not None and chunk.start < sequence.num_prompt_tokens:
+            rows = sequence.embeddings[None, chunk.start : chunk.end].to(self.device)
+            inputs |= {"input_ids": None, "inputs_embeds": rows}
+        if "logits_to_keep" in self.parameters:
+            inputs["logits_to_keep"] = 1 if chunk.is_pooled else max(chunk.num_outputs, 1)
+        with self.recording_hidden_states(chunk.is_pooled) as hidden:
+            output = model(**inputs, return_dict=True)
+        sequence.model_kwargs = kwargs | {
+            name: output[name] for name in ALL_CACHE_NAMES if name in output
+        }
+        rows = hidden[0] if chunk.is_pooled else output.logits[0]
+        return rows[len(rows) - chunk.num_outputs :]
+
+    def _first_kwargs(self, sequence: Sequence, ids: Tensor) -> dict[str, Any]:
+        model = self.model
+        kwargs = to_model(model, sequence.media) if sequence.media else {}
+        kwargs.pop("input_ids", None)
+        if "attention_mask" in self.parameters:
+            kwargs["attention_mask"] = torch.ones_like(ids)
+        if "position_ids" in self.parameters:
+            # Positions stay with the sequence: some models would keep M-RoPE's offset on `self`.
+            kwargs["position_ids"] = model._prepare_position_ids_for_generation(ids, kwargs)
+        if model._supports_default_dynamic_cache():
+            kwargs["cache"] = DynamicCache(config=model.config.get_text_config(decoder=True))
+        return kwargs | {"use_cache": True}
+
+
+def rope_switch(model: PreTrainedModel) -> int | None:
+    """The length past which LongRoPE changes its frequencies, and so every cached key."""
+    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return None

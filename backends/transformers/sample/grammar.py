@@ -1,0 +1,93 @@
+"""Constrained decoding: llguidance says which tokens a grammar allows next."""
+
+import threading
+import time
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.hf import from_tokenizer
+from transformers import AutoTokenizer
+
+from ....common.config.schema import ModelConfig
+from ....common.errors import InvalidRequest, Unsupported
+
+LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the output.
+# llguidance's own limits let an ambiguous grammar grow ever slower, while the whole batch waits.
+# So each has an allowance of processor time, far above the millisecond that a mask usually takes.
+SECONDS_PER_TOKEN = 0.05
+MAX_SAVED_SECONDS = 1.0
+
+
+class GrammarMatcher:
+    """One request's place in its grammar. Its methods raise `InvalidRequest` if that fails."""
+
+    def __init__(self, tokenizer: LLTokenizer, text: str, stop_token_ids: tuple[int, ...]) -> None:
+        self._matcher = LLMatcher(tokenizer, text, log_level=0, limits=LIMITS)
+        self._eos_token_ids = tokenizer.eos_tokens
+        self._stop_token_ids = list(stop_token_ids)
+        self._allowance = MAX_SAVED_SECONDS
+        self.forced_tokens: list[int] = []
+        """Those that must come next, whatever the model thinks."""
+        # The first mask builds most of the lexer, so it is made here, off the step thread.
+        self._look_ahead()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def forbidden(self, vocab_size: int) -> torch.Tensor:
+        """True for each token that may not come next."""
+        bits = np.frombuffer(self._bitmask, np.uint8)
+        mask = np.unpackbits(bits, count=vocab_size, bitorder="little") == 0
+        if self._matcher.is_accepting():
+            mask[[token for token in self._eos_token_ids if token < vocab_size]] = True
+            mask[self._stop_token_ids] = False
+        return torch.from_numpy(mask)
+
+    def advance(self, token_id: int) -> None:
+        started = time.thread_time()
+        self._matcher.consume_token(token_id)
+        self._look_ahead()
+        spent = time.thread_time() - started
+        self._allowance = min(self._allowance + SECONDS_PER_TOKEN, MAX_SAVED_SECONDS) - spent
+        if self._allowance < 0:
+            raise _failure(f"it keeps taking over {SECONDS_PER_TOKEN * 1000:.0f} ms a token")
+
+    def _look_ahead(self) -> None:
+        self.forced_tokens = [] if self.is_finished else self._matcher.compute_ff_tokens()
+        self._bitmask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise _failure(self._matcher.get_error().partition("\n")[0][:300])
+
+
+def _failure(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"the grammar cannot be enforced: {reason}; correct or simplify it")
+
+
+class MatcherFactory:
+    """Builds the token trie on first use, since it takes a second and most models never need it."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        self._config = config
+        self._vocab_size = vocab_size
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, text: str, stop_token_ids: tuple[int, ...]) -> GrammarMatcher:
+        with self._lock:
+            self._tokenizer = self._tokenizer or self._load_tokenizer()
+        return GrammarMatcher(self._tokenizer, text, stop_token_ids)
+
+    def _load_tokenizer(self) -> LLTokenizer:
+        config = self._config
+        tokenizer = AutoTokenizer.from_pretrained(
+            config.tokenizer_path, trust_remote_code=config.settings.trust_remote_code
+        )
+        eos = next(iter(config.checkpoint.eos_token_ids), tokenizer.eos_token_id)
+        try:
+            return from_tokenizer(tokenizer, max(self._vocab_size, len(tokenizer)), eos)
+        except ValueError as error:
+            raise Unsupported(
+                f"this model's tokenizer does not support constrained decoding: {error}"
+            ) from None

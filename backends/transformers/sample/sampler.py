@@ -1,0 +1,196 @@
+"""Draws the next token of many sequences at once, each by its own settings."""
+
+import hashlib
+import math
+from collections import Counter
+
+import torch
+
+from ....common.engine import Sampling, TokenLogprob
+from ....common.errors import EnginebayError, EngineError, InvalidRequest
+from ..schedule.sequence import Sequence
+
+HUGE = 1e30
+"""Settings and scores are held within this, so that float32 arithmetic on them gives no NaN."""
+NUM_CANDIDATES = 512
+"""Sorting a whole vocabulary takes milliseconds, and top-p seldom reaches past this many."""
+
+
+def sample(logits: torch.Tensor, sequences: list[Sequence]) -> list[int | EnginebayError]:
+    """A token for each row of float32 `logits`, or why it has none. `logits` is left as it is."""
+    scores = logits.clone()
+    for row, sequence in zip(scores, sequences, strict=True):
+        _adjust(row, sequence)
+    best, tokens = scores.max(dim=-1)
+    is_sound, has_choice = torch.stack([logits.amax(dim=-1), best]).isfinite().tolist()
+    drawn = [
+        index
+        for index, sequence in enumerate(sequences)
+        if sequence.sampling.temperature > 0 and is_sound[index] and has_choice[index]
+    ]
+    if drawn:
+        tokens[drawn] = _draw(scores[drawn] - best[drawn, None], [sequences[i] for i in drawn])
+    return [
+        token if sound and free else _all_banned() if sound else not_a_number()
+        for token, sound, free in zip(tokens.tolist(), is_sound, has_choice, strict=True)
+    ]
+
+
+def score(logits: torch.Tensor, token_ids: list[int], num_top: list[int]) -> list[TokenLogprob]:
+    """Each row's log-probability of its token, with that row's number of alternatives."""
+    logprobs = logits.log_softmax(dim=-1)
+    chosen = logprobs.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])
+    values, ids = logprobs.topk(min(max(num_top), logits.shape[1]))
+    rows = zip(token_ids, chosen.tolist(), ids.tolist(), values.tolist(), num_top, strict=True)
+    return [
+        TokenLogprob(token, logprob, tuple(zip(top_ids[:count], top[:count], strict=True)))
+        for token, (logprob,), top_ids, top, count in rows
+    ]
+
+
+def not_a_number() -> EngineError:
+    return EngineError(
+        "the model's output is not a number for this request; if dtype is float16, try bfloat16 "
+        "or float32"
+    )
+
+
+def _all_banned() -> InvalidRequest:
+    return InvalidRequest(
+        "no token may come next: logit_bias, banned words, min_tokens and the grammar together "
+        "forbid them all; relax one of them"
+    )
+
+
+def _adjust(row: torch.Tensor, sequence: Sequence) -> None:
+    """Apply bias, penalties, bans and the grammar, in place."""
+    sampling = sequence.sampling
+    if bias := sampling.logit_bias:
+        values = row.new_tensor([min(value, HUGE) for value in bias.values()], dtype=torch.float32)
+        row[list(bias)] += values
+    if sampling.repetition_penalty != 1:
+        window = sampling.repetition_window or len(sequence.token_ids)
+        start = max(sequence.first_text_position, len(sequence.token_ids) - window)
+        seen = row.new_tensor(list(set(sequence.token_ids[start:])), dtype=torch.long)
+        values, penalty = row[seen], _within(sampling.repetition_penalty, 1 / HUGE)
+        row[seen] = torch.where(values > 0, values / penalty, values * penalty).clamp(max=HUGE)
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        counts = Counter(sequence.token_ids[sequence.num_prompt_tokens :])
+        frequency, presence = (
+            _within(sampling.frequency_penalty),
+            _within(sampling.presence_penalty),
+        )
+        seen = row.new_tensor(list(counts), dtype=torch.long)
+        row[seen] -= row.new_tensor(list(counts.values())) * frequency + presence
+    if banned := _banned_tokens(sequence):
+        row[banned] = -math.inf
+    if sequence.grammar:
+        row.masked_fill_(sequence.grammar.forbidden(len(row)).to(row.device), -math.inf)
+
+
+def _banned_tokens(sequence: Sequence) -> list[int]:
+    sampling, num_output = sequence.sampling, sequence.num_output_tokens
+    banned = list(sampling.stop_token_ids) if num_output < sampling.min_tokens else []
+    for *head, last in filter(None, sampling.banned_sequences):
+        if not head or (len(head) <= num_output and sequence.token_ids[-len(head) :] == head):
+            banned.append(last)
+    return banned
+
+
+def _draw(scores: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
+    """Sample by the Gumbel-max trick, from scores whose maximum is 0.
+
+    Each token id has its own noise, so the rounding that differs from batch to batch changes a
+    seeded draw only in a near tie. Inverting a cumulative sum would change it far more often.
+    """
+    samplings = [sequence.sampling for sequence in sequences]
+    scores /= _column(scores, [_within(each.temperature, 1 / HUGE) for each in samplings])
+    noise = torch.empty_like(scores)
+    for row, sequence in zip(noise, sequences, strict=True):
+        row.uniform_(generator=_generator(sequence, scores.device))
+    widths = _candidate_counts(scores, samplings)
+    tokens = scores.new_empty(len(scores), dtype=torch.long)
+    for width in set(widths):
+        rows = [index for index, each in enumerate(widths) if each == width]
+        group = [samplings[index] for index in rows]
+        if width is None:
+            tokens[rows] = _gumbel_max(_apply_min_p(scores[rows], group), noise[rows])
+        else:
+            values, ids = candidates(scores[rows], group, width)
+            winners = _gumbel_max(values, noise[rows].gather(1, ids))
+            tokens[rows] = ids.gather(1, winners[:, None])[:, 0]
+    return tokens
+
+
+def _candidate_counts(scores: torch.Tensor, samplings: list[Sampling]) -> list[int | None]:
+    """How many of its best tokens each row must sort; None if it need not sort."""
+    vocab_size = scores.shape[1]
+    few = min(NUM_CANDIDATES, vocab_size)
+    counts: list[int | None] = []
+    for row, sampling in zip(scores, samplings, strict=True):
+        if 0 < sampling.top_k < vocab_size:
+            counts.append(sampling.top_k)
+        elif sampling.top_p < 1:
+            is_enough = row.softmax(dim=0).topk(few, sorted=False).values.sum() > sampling.top_p
+            counts.append(few if is_enough else vocab_size)
+        else:
+            counts.append(vocab_size if sampling.typical_p < 1 else None)
+    return counts
+
+
+def candidates(
+    scores: torch.Tensor, samplings: list[Sampling], width: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `width` best scores and their ids, with -inf for those that a filter removes."""
+    values, ids = scores.topk(width)
+    if any(each.top_p < 1 for each in samplings):
+        total = values.logsumexp(dim=-1, keepdim=True)
+        if uncut := [index for index, each in enumerate(samplings) if each.top_k != width]:
+            total[uncut] = scores[uncut].logsumexp(dim=-1, keepdim=True)
+        is_past = _is_past_mass((values - total).exp(), [each.top_p for each in samplings])
+        values = values.masked_fill(is_past, -math.inf)
+    values = _apply_min_p(values, samplings)
+    if any(each.typical_p < 1 for each in samplings):
+        logprobs = values.log_softmax(dim=-1)
+        entropy = -(logprobs * logprobs.exp()).nansum(dim=-1, keepdim=True)
+        order = (logprobs + entropy).abs().argsort(dim=-1, stable=True)
+        masses = [each.typical_p for each in samplings]
+        is_past = _is_past_mass(logprobs.gather(1, order).exp(), masses)
+        values = values.masked_fill(is_past.scatter(1, order, is_past), -math.inf)
+    return values, ids
+
+
+def _is_past_mass(probs: torch.Tensor, masses: list[float]) -> torch.Tensor:
+    """True for each token that comes after its row's mass was reached, and never for the first."""
+    limits = _column(probs, [mass if mass < 1 else math.inf for mass in masses])
+    is_past = (probs.cumsum(dim=-1) >= limits).roll(1, dims=-1)
+    is_past[:, 0] = False
+    return is_past
+
+
+def _apply_min_p(scores: torch.Tensor, samplings: list[Sampling]) -> torch.Tensor:
+    if not any(each.min_p for each in samplings):
+        return scores
+    floors = [math.log(min(each.min_p, 1)) if each.min_p > 0 else -math.inf for each in samplings]
+    return scores.masked_fill(scores < _column(scores, floors), -math.inf)
+
+
+def _gumbel_max(scores: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+    return (scores - uniform.clamp_(min=1 / HUGE).log_().neg_().log_()).argmax(dim=-1)
+
+
+def _generator(sequence: Sequence, device: torch.device) -> torch.Generator | None:
+    seed = sequence.sampling.seed
+    if seed is not None and sequence.generator is None:
+        # A CPU generator reads only 32 bits of its seed, so all of the caller's are mixed in.
+        mixed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:7])
+        sequence.generator = torch.Generator(device).manual_seed(mixed)
+    return sequence.generator
+
+
+def _column(like: torch.Tensor, values: list[float]) -> torch.Tensor:
+    return like.new_tensor(values)[:, None]
+
+
+def _within(value: float, low: float = -HUGE) -> float:
+    return min(max(value, low), HUGE)

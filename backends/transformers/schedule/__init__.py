@@ -1,0 +1,1 @@
+"""Which tokens each step computes: sequences, KV blocks, the scheduler and draft tokens."""

@@ -1,0 +1,105 @@
+"""A request as the step thread sees it, and the part of it that one step computes."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ....common.engine import Sampling, TokenLogprob
+
+if TYPE_CHECKING:
+    from ..sample.grammar import GrammarMatcher
+    from .speculation import PromptLookup
+
+
+@dataclass(frozen=True, slots=True)
+class MediaInputs:
+    """What the checkpoint's processor made of a prompt with media."""
+
+    tensors: dict[str, Any]
+    start: int
+    end: int
+    """The positions from `start` up to `end` hold every media token."""
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    token_ids: list[int]
+    """The prompt, then the output. Zeros stand for input embeddings."""
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int = 0
+    adapter: str | None = None
+    grammar: "GrammarMatcher | None" = None
+    embeddings: torch.Tensor | None = None
+    """[prompt tokens, hidden size]: given by the caller, or computed from `media`."""
+    media: MediaInputs | None = None
+    salts: dict[int, bytes] = field(default_factory=dict)
+    """By block index, a digest of whatever besides ids decides that block's keys and values."""
+    hidden_states: list[torch.Tensor] | None = None
+    """Set for a pooling request, which collects these and samples nothing."""
+
+    num_prompt_tokens: int = field(init=False)
+    num_computed: int = 0
+    """How many positions have their keys and values in the cache."""
+    num_cached: int | None = None
+    """How many of them the prefix cache gave when the sequence first ran."""
+    deadline: int = 0
+    blocks: list[int] = field(default_factory=list)
+    block_keys: list[bytes] = field(default_factory=list)
+    model_kwargs: dict[str, Any] | None = None
+    """On the plain path, the sequence's own cache and what `generate` would keep beside it."""
+    draft: list[int] = field(default_factory=list)
+    """A guess at the next tokens, which the next step checks."""
+    lookup: "PromptLookup | None" = None
+    generator: torch.Generator | None = None
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.token_ids)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_prompt_tokens <= self.num_computed == len(self.token_ids) - 1
+
+    @property
+    def first_text_position(self) -> int:
+        """Where `token_ids` begin to be real ids."""
+        return self.num_prompt_tokens if self.embeddings is not None and not self.media else 0
+
+    @property
+    def first_needed(self) -> int:
+        """The first position whose output is still wanted, so that no cache can stand in for it."""
+        if self.hidden_states is not None:
+            return sum(map(len, self.hidden_states))
+        last = len(self.token_ids) - 1
+        if self.sampling.prompt_logprobs is None or self.num_output_tokens:
+            return last
+        return min(
+            last, max(self.sampling.prompt_logprobs_start - 1, 0) + len(self.prompt_logprobs)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Positions `start` up to `end` of a sequence. The last `num_outputs` of them are read."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    num_outputs: int
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    @property
+    def token_ids(self) -> list[int]:
+        known = self.sequence.token_ids[self.start : self.end]
+        return known + self.sequence.draft[: len(self) - len(known)]
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.sequence.hidden_states is not None

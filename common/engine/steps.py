@@ -1,0 +1,35 @@
+"""What an engine yields while it generates."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
+    """The model's own log-probabilities, before bias, penalties, grammar and temperature."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest ids with their log-probabilities, best first."""
+
+
+class PromptInfo(Struct, frozen=True, array_like=True, gc=False):
+    num_tokens: int
+    """After media placeholders were expanded."""
+    num_cached_tokens: int = 0
+    logprobs: list[TokenLogprob] | None = None
+    """One for each position from `prompt_logprobs_start` on."""
+
+
+class Step(Struct, frozen=True, array_like=True, gc=False):
+    """What a request gained since its last step. An empty step only shows that work goes on."""
+
+    token_ids: list[int]
+    """A stop token, if one ended the request, is the last of these."""
+    logprobs: list[TokenLogprob] | None = None
+    prompt: PromptInfo | None = None
+    """Set once, no later than the first token."""
+    finish_reason: FinishReason | None = None

@@ -1,0 +1,128 @@
+"""Parses output by the checkpoint's own `response_template`, for models that our table lacks."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+from . import Content, Event, Reasoning
+from .json_values import encodable, is_object
+from .sink import EventSink
+
+_CALLS = "tool_calls"
+_REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
+
+
+def _parser_class() -> Any:
+    return import_module("transformers.utils.chat_parsing").ResponseParser
+
+
+def available() -> bool:
+    """Whether the installed transformers has the parser. Some engines pin an older one."""
+    try:
+        _parser_class()
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+class ResponseTemplateParser:
+    """Like `OutputParser`, except that a call is sent whole, when it closes.
+
+    transformers raises on a bad call, and loses the events of that chunk with it. So it is fed one
+    character at a time, and the text that no event has accounted for becomes content.
+    """
+
+    def __init__(
+        self, hf_tokenizer: Any, *, prompt: str, tools: Sequence[Mapping[str, Any]]
+    ) -> None:
+        template = hf_tokenizer.response_template
+        fields = {name: f for name, f in template["fields"].items() if tools or name != _CALLS}
+        self._template = {**template, "fields": fields}
+        self._tools = [dict(tool) for tool in tools]
+        self._output = EventSink()
+        self._unaccounted: list[str] = []
+        try:
+            self._parser = self._new_parser(prompt)
+        except ValueError:  # the prompt ends in something that reads as a bad call
+            self._parser = self._new_parser("")
+
+    def feed(self, text: str) -> list[Event]:
+        for char in text:
+            self._unaccounted.append(char)
+            try:
+                self._handle(self._parser.feed(char))
+            except Exception:  # a template's content readers may raise anything
+                self._give_up()
+        return _merged(self._output.take())
+
+    def finish(self) -> list[Event]:
+        try:
+            self._handle(self._parser.finalize()[1], at_end=True)
+        except Exception:
+            self._give_up()
+        self._output.content.finish()
+        return _merged(self._output.take())
+
+    def _new_parser(self, prompt: str) -> Any:
+        return _parser_class()(self._template, prefix=prompt, tools=self._tools)
+
+    def _give_up(self) -> None:
+        self._output.content.write("".join(self._unaccounted))
+        self._unaccounted.clear()
+        self._parser = self._new_parser("")
+
+    def _handle(self, events: list[dict[str, Any]], at_end: bool = False) -> None:
+        output = self._output
+        for event in events:
+            if event["field"] == _CALLS:
+                if event["type"] == "region_close":
+                    if at_end and self._is_cut_off():
+                        raise ValueError("the call was cut off")
+                    self._send_calls(event["value"])
+                    self._unaccounted.clear()
+            elif event["type"] == "region_chunk":
+                is_reasoning = event["field"] in _REASONING_FIELDS
+                (output.reasoning if is_reasoning else output.content).write(event["text"])
+                self._unaccounted[:] = "".join(self._unaccounted).partition(event["text"])[2]
+            elif event["field"] in _REASONING_FIELDS:
+                output.content.frame()
+
+    def _is_cut_off(self) -> bool:
+        """transformers closes an open region at the end. Only JSON would then fail by itself."""
+        field, text = self._template["fields"][_CALLS], "".join(self._unaccounted)
+        if field.get("content") == "json":
+            return False
+        if "close_pattern" in field:
+            return not re.search(field["close_pattern"], text, re.DOTALL)
+        closers = field.get("close", "")
+        return not text.endswith(closers if isinstance(closers, str) else tuple(closers))
+
+    def _send_calls(self, value: Any) -> None:
+        calls = []
+        for call in value if isinstance(value, list) else [value]:
+            function = call.get("function", call)
+            name, arguments = function["name"], function.get("arguments") or {}
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            if not (name and name.isprintable() and is_object(arguments)):
+                raise ValueError("the call is not valid")
+            calls.append((name, call.get("id"), encodable(arguments)))
+        if not calls:
+            raise ValueError("the region holds no call")
+        for name, call_id, arguments in calls:
+            self._output.start_call(name, call_id if isinstance(call_id, str) else None)
+            self._output.arguments.append(arguments)
+            self._output.end_call()
+
+
+def _merged(events: list[Event]) -> list[Event]:
+    merged: list[Event] = []
+    for event in events:
+        last = merged[-1] if merged else None
+        if isinstance(event, Content | Reasoning) and isinstance(last, type(event)):
+            last.text += event.text
+        else:
+            merged.append(event)
+    return merged

@@ -1,0 +1,1 @@
+"""One request, in order: admit (model), validate, prompt, plan, decode."""

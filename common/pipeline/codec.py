@@ -1,0 +1,70 @@
+"""A model's text side, which needs no engine: its tokenizer, chat template and output formats."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from ..chat.messages import Tool
+from ..chat.template import ChatTemplate, find_template
+from ..config.schema import ModelConfig
+from ..parsing import Formats, OutputParser, choose_formats, response_template
+from ..text.tokenizer import Tokenizer
+from .decoding import Parser
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Codec:
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    formats: Formats
+    eos_token_ids: tuple[int, ...]
+
+    @classmethod
+    def load(cls, config: ModelConfig) -> Self:
+        options = config.options
+        tokenizer = Tokenizer.load(
+            config.tokenizer_path, trust_remote_code=config.settings.trust_remote_code
+        )
+        hf = tokenizer.hf
+        source = options.chat_template or find_template(config.tokenizer_path, hf)
+        template = ChatTemplate(source, hf.special_tokens_map) if source else None
+        formats = choose_formats(
+            template.source if template else None,
+            tool_format=options.tool_format,
+            reasoning_format=options.reasoning_format,
+            tool_parser=options.tool_parser,
+            reasoning_parser=options.reasoning_parser,
+            has_response_template=response_template.available()
+            and bool(getattr(hf, "response_template", None)),
+        )
+        for warning in formats.warnings:
+            log.warning("%s", warning)
+        for reason in formats.reasons if config.checkpoint.task == "generate" else ():
+            log.info("%s", reason)
+
+        # Checkpoints disagree with themselves about the end of a turn, so every source counts.
+        markers = formats.tool.stop_markers if formats.tool else ()
+        ends = (
+            hf.eos_token_id,
+            *config.checkpoint.eos_token_ids,
+            *map(tokenizer.added_tokens.get, markers),
+        )
+        eos_token_ids = tuple(dict.fromkeys(id for id in ends if id is not None))
+        return cls(tokenizer, template, formats, eos_token_ids)
+
+    @property
+    def parses_calls(self) -> bool:
+        return self.formats.tool is not None or self.formats.use_response_template
+
+    def new_parser(self, prompt: str, tools: Sequence[Tool]) -> Parser | None:
+        """None if no format is known for this model."""
+        formats = self.formats
+        if formats.use_response_template:
+            hf = self.tokenizer.hf
+            return response_template.ResponseTemplateParser(hf, prompt=prompt, tools=tools)
+        if formats.tool or formats.reasoning:
+            return OutputParser(formats.tool, formats.reasoning, prompt=prompt, tools=tools)
+        return None

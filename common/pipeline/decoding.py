@@ -1,0 +1,82 @@
+"""One sequence's steps to its outputs: detokenize, match stop strings, parse."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from ..engine import PromptInfo, Step
+from ..parsing import Event
+from ..text.detokenizer import Detokenizer
+from ..text.stop import StopMatcher
+from .request import Output
+
+NO_PROMPT = PromptInfo(0)
+
+
+class Parser(Protocol):
+    def feed(self, text: str) -> list[Event]: ...
+    def finish(self) -> list[Event]: ...
+
+
+class SequenceDecoder:
+    def __init__(
+        self,
+        index: int,
+        *,
+        stop_token_ids: Collection[int],
+        min_tokens: int,
+        detokenizer: Detokenizer | None,
+        stops: StopMatcher | None,
+        parser: Parser | None,
+    ) -> None:
+        self._index = index
+        self._stop_token_ids = stop_token_ids
+        self._min_tokens = min_tokens
+        self._detokenizer = detokenizer
+        self._stops = stops
+        self._parser = parser
+        self._prompt = NO_PROMPT
+        self._num_tokens = 0
+
+    def feed(self, step: Step) -> Output | None:
+        """None if the step brought no token and no end."""
+        token_ids, logprobs, reason = step.token_ids, step.logprobs, step.finish_reason
+        self._prompt = step.prompt or self._prompt
+        if not token_ids and not reason:
+            return None
+        matched: str | int | None = None
+        spoken = token_ids
+        if reason and token_ids and token_ids[-1] in self._stop_token_ids:
+            reason, matched, spoken = "stop", token_ids[-1], token_ids[:-1]
+
+        text = ""
+        if self._detokenizer and self._stops:
+            text, count = self._read_up_to_stop(spoken, self._detokenizer, self._stops)
+            if self._stops.match is not None:
+                reason, matched = "stop", self._stops.match
+                token_ids, logprobs = token_ids[:count], logprobs and logprobs[:count]
+            elif reason:
+                text += self._stops.finish() + self._detokenizer.finish()
+        elif self._detokenizer:
+            text = self._detokenizer.feed(spoken)
+            text += self._detokenizer.finish() if reason else ""
+
+        events = self._parser.feed(text) if self._parser else None
+        if reason and self._parser:
+            events = [*(events or ()), *self._parser.finish()]
+        self._num_tokens += len(token_ids)
+        prompt, num_tokens = self._prompt, self._num_tokens
+        return Output(
+            self._index, token_ids, text, events, logprobs, prompt, num_tokens, reason, matched
+        )
+
+    def _read_up_to_stop(
+        self, token_ids: list[int], detokenizer: Detokenizer, stops: StopMatcher
+    ) -> tuple[str, int]:
+        """Token by token, so that text and counts do not depend on how steps were merged."""
+        pieces = []
+        for count, token_id in enumerate(token_ids, self._num_tokens + 1):
+            piece = detokenizer.feed((token_id,))
+            pieces.append(piece if count <= self._min_tokens else stops.feed(piece))
+            if stops.match is not None:
+                break
+        return "".join(pieces), len(pieces)

@@ -1,0 +1,69 @@
+"""A loaded model: the one entry point that every service calls."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+
+from ..config.schema import ModelConfig
+from ..engine import Engine
+from ..errors import Overloaded
+from ..metrics import RequestRecord, Totals
+from .codec import Codec
+from .planning import Plan, Planner
+from .request import Output, Request
+from .streams import interleave
+
+
+class Model:
+    def __init__(self, config: ModelConfig, codec: Codec, engine: Engine) -> None:
+        self.config = config
+        self.codec = codec
+        self.engine = engine
+        self.info = engine.info
+        self.tokenizer = codec.tokenizer
+        self.planner = Planner(config, codec, engine.info)
+        self.validator = self.planner.validator
+        self.totals = Totals()
+        self.num_requests = 0
+        """Waiting and running; each of a request's `n` sequences counts."""
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """Yield outputs until each sequence has had one with a finish reason.
+
+        A caller's mistake is raised before the first output. Closing the generator aborts the
+        request, so iterate it under `aclosing`.
+        """
+        self.validator.check_request(request)
+        with self.admit(request.id, "generate", request.n) as record:
+            plans = await asyncio.to_thread(self.planner.plan, request)
+            sequences = [self._run(plan, record) for plan in plans]
+            async with aclosing(interleave(sequences) if plans[1:] else sequences[0]) as outputs:
+                async for output in outputs:
+                    yield output
+
+    @contextmanager
+    def admit(self, id: str, kind: str, num_sequences: int = 1) -> Iterator[RequestRecord]:
+        """Hold a place among the open requests, and log the request when it ends."""
+        with RequestRecord(id, kind, self.totals, num_sequences) as record:
+            limit = self.config.limits.max_requests
+            if self.num_requests + num_sequences > limit:
+                raise Overloaded(
+                    f"{self.num_requests} requests are open and the limit is {limit}; "
+                    "try again later, or raise max_requests"
+                )
+            self.num_requests += num_sequences
+            try:
+                yield record
+            finally:
+                self.num_requests -= num_sequences
+
+    async def _run(self, plan: Plan, record: RequestRecord) -> AsyncGenerator[Output, None]:
+        async with aclosing(self.engine.generate(plan.request)) as steps:
+            async for step in steps:
+                if (output := plan.decoder.feed(step)) is None:
+                    continue
+                record.add(output)
+                if output.finish_reason:
+                    # After a stop string the engine is still at work; it must not wait for us.
+                    await steps.aclose()
+                yield output

@@ -1,0 +1,156 @@
+"""Everything that happens to a request before the engine sees it. Blocking, with no I/O."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..chat.messages import Chat
+from ..config.schema import ALL_ADAPTERS, ModelConfig
+from ..constraints import GrammarCompiler
+from ..engine import EngineInfo, Feature, GenerateRequest, Sampling
+from ..engine.context import clamp_max_tokens
+from ..engine.tensor import Tensor
+from ..errors import InvalidRequest
+from ..parsing import starts_in_reasoning
+from ..text.detokenizer import Detokenizer
+from ..text.json_input import read_json
+from ..text.stop import StopMatcher
+from .codec import Codec
+from .decoding import SequenceDecoder
+from .prompting import EncodedPrompt, PromptEncoder
+from .request import BASE_MODEL, Request
+from .sampling import for_sequence, normalize
+from .validation import Validator
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """One of a request's `n` sequences: what to ask the engine, and how to read its answer."""
+
+    request: GenerateRequest
+    decoder: SequenceDecoder
+
+
+class Planner:
+    def __init__(self, config: ModelConfig, codec: Codec, info: EngineInfo) -> None:
+        self._config = config
+        self._codec = codec
+        self._info = info
+        self._eos_token_ids = tuple(id for id in codec.eos_token_ids if 0 <= id < info.vocab_size)
+        self._grammars = GrammarCompiler(codec.tokenizer.hf, codec.formats, self._eos_token_ids)
+        self.validator = Validator(config, info)
+        self.prompts = PromptEncoder(config, codec, info)
+
+    def plan(self, request: Request) -> list[Plan]:
+        """Takes a request that passed `Validator.check_request`."""
+        self.validator.check_sampling(request.sampling)
+        prompt = self._encode(request)
+        embeddings = request.prompt if isinstance(request.prompt, Tensor) else None
+        length = embeddings.shape[0] if embeddings else len(prompt.token_ids)
+        if length == 0:
+            raise InvalidRequest("the prompt is empty; send some text or messages")
+        grammar = self._compile_grammar(request, prompt.text)
+        sampling = self._complete_sampling(request, length, is_constrained=grammar is not None)
+        shared = GenerateRequest(
+            token_ids=prompt.token_ids,
+            sampling=sampling,
+            text=prompt.text if request.media else None,
+            media=prompt.media,
+            embeddings=embeddings,
+            grammar=grammar,
+            adapter=self._choose_adapter(request.adapter),
+            disaggregation=request.disaggregation,
+        )
+        return [
+            Plan(
+                replace(shared, sampling=for_sequence(sampling, index)),
+                self._new_decoder(index, request, prompt.text, sampling),
+            )
+            for index in range(request.n)
+        ]
+
+    def _encode(self, request: Request) -> EncodedPrompt:
+        prompt = request.prompt
+        if isinstance(prompt, Chat | str):
+            return self.prompts.encode(prompt, request)
+        if request.media:
+            raise InvalidRequest("media need a prompt in text; send that, not ids or embeddings")
+        if isinstance(prompt, Tensor):
+            self.validator.check_embeddings(prompt)
+            return EncodedPrompt([])
+        self.validator.check_token_ids(prompt, "the prompt")
+        return EncodedPrompt(prompt)
+
+    def _compile_grammar(self, request: Request, prompt: str) -> str | None:
+        if not (request.constraint or request.tools or request.tool_choice.mode != "auto"):
+            return None
+        if request.constraint and request.constraint.kind in ("json_schema", "structural_tag"):
+            read_json(request.constraint.source, "the grammar's JSON", self._config.limits)
+        # Raw text is constrained from its first token, unless the prompt left a thought open.
+        may_think = _is_parsed(request) or starts_in_reasoning(
+            self._codec.formats.reasoning, prompt
+        )
+        grammar = self._grammars.compile(
+            request.constraint,
+            prompt=prompt if may_think else None,
+            tools=request.tools,
+            choice=request.tool_choice,
+            parallel_calls=request.parallel_tool_calls,
+        )
+        if grammar is not None:
+            self.validator.require(Feature.GRAMMAR)
+        return grammar
+
+    def _complete_sampling(self, request: Request, length: int, is_constrained: bool) -> Sampling:
+        options = self._config.options
+        sampling = normalize(
+            request.sampling, vocab_size=self._info.vocab_size, drop_seed=options.drop_seeds
+        )
+        self.validator.check_features(sampling)
+        asked = sampling.max_tokens or options.max_new_tokens
+        max_tokens = clamp_max_tokens(asked, length, self._info.context_length)
+        # A finished grammar allows nothing but the end, so it overrules ignore_eos.
+        ends = () if request.ignore_eos and not is_constrained else self._eos_token_ids
+        return replace(
+            sampling,
+            max_tokens=max_tokens,
+            min_tokens=min(sampling.min_tokens, max_tokens),
+            stop_token_ids=tuple(dict.fromkeys((*ends, *sampling.stop_token_ids))),
+        )
+
+    def _choose_adapter(self, name: str | None) -> str | None:
+        names = [adapter.name for adapter in self._config.adapters]
+        if name in names:
+            return name
+        if name is None and names:
+            return ALL_ADAPTERS if len(names) > 1 else names[0]
+        if name in (None, BASE_MODEL):
+            return None
+        raise InvalidRequest(
+            f"no LoRA adapter is named {name[:100]!r}; choose from {[*names, BASE_MODEL]}"
+        )
+
+    def _new_decoder(
+        self, index: int, request: Request, prompt: str, sampling: Sampling
+    ) -> SequenceDecoder:
+        tokenizer = self._codec.tokenizer
+        stops = [stop for stop in request.stop if stop]
+        # Other special tokens stay in the text, since they may be a format's markers.
+        hidden_ids = {
+            id
+            for id in (*tokenizer.framing_ids, *self._eos_token_ids)
+            if not any(tokenizer.token_text(id) in stop for stop in stops)
+        }
+        is_parsed = _is_parsed(request)
+        return SequenceDecoder(
+            index,
+            stop_token_ids=sampling.stop_token_ids,
+            min_tokens=sampling.min_tokens,
+            detokenizer=Detokenizer(tokenizer, hidden_ids) if request.detokenize or stops else None,
+            stops=StopMatcher(stops, include_match=request.include_stop) if stops else None,
+            parser=self._codec.new_parser(prompt, request.active_tools) if is_parsed else None,
+        )
+
+
+def _is_parsed(request: Request) -> bool:
+    return isinstance(request.prompt, Chat) or bool(request.active_tools)

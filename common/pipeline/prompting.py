@@ -1,0 +1,87 @@
+"""Turns messages or raw text, with their media, into what an engine takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ..chat.escape import ControlTokenEscaper, make_cuts_invisible, split_at_cuts
+from ..chat.messages import Chat
+from ..config.schema import ModelConfig
+from ..engine import EngineInfo, Feature, Media, Modality
+from ..errors import InvalidRequest
+from ..media.decode import decode_media
+from ..media.frames import VIDEO_MARK, mark_videos, spread_videos
+from ..media.placement import place_in_messages, place_in_text
+from .codec import Codec
+from .request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    token_ids: list[int]
+    text: str = ""
+    """With the special tokens that encoding added."""
+    media: tuple[Media, ...] = ()
+
+
+class PromptEncoder:
+    def __init__(self, config: ModelConfig, codec: Codec, info: EngineInfo) -> None:
+        self._config = config
+        self._tokenizer = codec.tokenizer
+        self._template = codec.template
+        self._context_length = info.context_length
+        self._takes_video = Feature.VIDEO in info.features
+        self._escaper = ControlTokenEscaper(codec.tokenizer.control_tokens)
+
+    def encode(self, prompt: Chat | str, request: Request) -> EncodedPrompt:
+        text = self._write(prompt, request)
+        self._tokenizer.check_fits(text, self._context_length)
+        media = decode_media(request.media, self._config.limits)
+        if not self._takes_video and any(item.modality == "video" for item in media):
+            text, media = spread_videos(text, media, self._placeholder("image"))
+        token_ids = self._tokenize(prompt, text)
+        bos = self._tokenizer.hf.bos_token
+        if token_ids[:1] == [self._tokenizer.hf.bos_token_id]:
+            text = bos + text.removeprefix(bos)
+        return EncodedPrompt(token_ids, make_cuts_invisible(text), media)
+
+    def tokenize(self, prompt: Chat | str, request: Request) -> list[int]:
+        """The ids of the prompt's text, whether or not they fit the context."""
+        text = self._write(prompt, replace(request, media=()))
+        self._config.limits.check("max_text_chars", len(text), "characters")
+        return self._tokenize(prompt, text)
+
+    def _tokenize(self, prompt: Chat | str, text: str) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(text)
+        # The template wrote its own special tokens, so none are added.
+        pieces = (self._tokenizer.encode(p, add_special_tokens=False) for p in split_at_cuts(text))
+        return [token_id for piece in pieces for token_id in piece]
+
+    def _write(self, prompt: Chat | str, request: Request) -> str:
+        items: list[Modality] = [item.modality for item in request.media]
+        placeholders: Mapping[Modality, str] = {
+            kind: self._placeholder(kind) for kind in set(items)
+        }
+        if isinstance(prompt, str):
+            return place_in_text(prompt, items, placeholders) if items else prompt
+        if self._template is None:
+            raise InvalidRequest(
+                f"{self._config.name} has no chat template; supply one with the option "
+                "chat_template:FILE, or send a raw prompt (use_tokenizer_template: false)"
+            )
+        if not prompt.messages:
+            raise InvalidRequest("there are no messages; send at least one")
+        messages = self._escaper.escape(prompt.messages, keep=" ".join(placeholders.values()))
+        if items:
+            messages = place_in_messages(messages, items, placeholders)
+            messages = messages if self._takes_video else mark_videos(messages)
+        return self._template.render(replace(prompt, messages=messages), request.active_tools)
+
+    def _placeholder(self, modality: Modality) -> str:
+        if modality == "video" and not self._takes_video:
+            return VIDEO_MARK
+        if self._template and (placeholder := self._template.placeholder(modality)):
+            return placeholder
+        hf_config = self._config.checkpoint.hf_config
+        token_id = hf_config.get(f"{modality}_token_id", hf_config.get(f"{modality}_token_index"))
+        return "" if token_id is None else self._tokenizer.token_text(token_id)

@@ -1,0 +1,68 @@
+"""What a service asks of the core, and what it gets back."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..chat.messages import Chat, Tool
+from ..constraints import Constraint, ToolChoice
+from ..engine import Disaggregation, FinishReason, Modality, PromptInfo, Sampling, TokenLogprob
+from ..engine.tensor import Tensor
+from ..parsing import Event
+
+BASE_MODEL = "none"
+"""The adapter name that turns LoRA off for a request."""
+
+
+@dataclass(frozen=True, slots=True)
+class InlineMedia:
+    modality: Modality
+    data: str | bytes
+    """Base64 or a data URI; or the file itself."""
+    label: str
+    """What the caller knows it as ("Images[2]"), for errors."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    prompt: Chat | str | list[int] | Tensor
+    """Messages, raw text, token ids or input embeddings."""
+    sampling: Sampling = field(default_factory=Sampling)
+    """The core adds the model's own end-of-sequence ids to its `stop_token_ids`."""
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    n: int = 1
+    stop: Sequence[str] = ()
+    include_stop: bool = False
+    ignore_eos: bool = False
+    constraint: Constraint | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=lambda: ToolChoice("auto"))
+    parallel_tool_calls: bool = True
+    media: Sequence[InlineMedia] = ()
+    adapter: str | None = None
+    """One adapter's name, or `BASE_MODEL`. None applies all that the model was loaded with."""
+    disaggregation: Disaggregation | None = None
+    detokenize: bool = True
+    """Off, `Output.text` is filled only if there are stop strings to match."""
+
+    @property
+    def active_tools(self) -> Sequence[Tool]:
+        return () if self.tool_choice.mode == "none" else self.tools
+
+
+@dataclass(slots=True)
+class Output:
+    """What one of a request's `n` sequences gained since its last output."""
+
+    index: int
+    token_ids: list[int]
+    text: str
+    """As generated, markup included; without the stop token or stop string."""
+    events: list[Event] | None
+    """The same text, parsed. None if this request's output is not parsed."""
+    logprobs: list[TokenLogprob] | None
+    prompt: PromptInfo
+    num_tokens: int
+    """Generated so far, a stop token included."""
+    finish_reason: FinishReason | None = None
+    matched_stop: str | int | None = None

@@ -1,0 +1,98 @@
+"""Binds protobuf services to Python objects, and is the one edge where errors become statuses."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
+
+from ...common.errors import EnginebayError
+
+log = logging.getLogger(__name__)
+
+# A status travels in trailers, and clients drop those that pass 8 KiB once percent-encoded.
+MAX_STATUS_BYTES = 2000
+
+
+def add_service(server: grpc.aio.Server, service: ServiceDescriptor, servicer: object) -> str:
+    """Serve the methods that `servicer` has, and return the service's full name.
+
+    A method takes (request, context). It is a coroutine, or an async generator if it streams.
+    """
+    handlers = {}
+    for method in service.methods:
+        if (call := getattr(servicer, method.name, None)) is None:
+            continue
+        codecs = {
+            "request_deserializer": GetMessageClass(method.input_type).FromString,
+            "response_serializer": GetMessageClass(method.output_type).SerializeToString,
+        }
+        handlers[method.name] = (
+            grpc.unary_stream_rpc_method_handler(_streaming(call), **codecs)
+            if method.server_streaming
+            else grpc.unary_unary_rpc_method_handler(_unary(call), **codecs)
+        )
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+    )
+    return service.full_name
+
+
+class Stub:
+    """A client for `service` on a blocking or an asyncio channel, with one attribute a method."""
+
+    def __init__(self, channel: Any, service: ServiceDescriptor) -> None:
+        self._calls = {
+            method.name: (channel.unary_stream if method.server_streaming else channel.unary_unary)(
+                f"/{service.full_name}/{method.name}",
+                request_serializer=GetMessageClass(method.input_type).SerializeToString,
+                response_deserializer=GetMessageClass(method.output_type).FromString,
+            )
+            for method in service.methods
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self._calls[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def _unary(call: Callable[..., Any]) -> Callable[..., Any]:
+    async def handle(request: Any, context: Any) -> Any:
+        try:
+            return await call(request, context)
+        except Exception as error:
+            await _abort(context, error)
+
+    return handle
+
+
+def _streaming(call: Callable[..., AsyncGenerator[Any, None]]) -> Callable[..., Any]:
+    # grpc.aio can iterate a generator itself, but leaves a cancelled one to the garbage collector.
+    async def handle(request: Any, context: Any) -> None:
+        try:
+            async with aclosing(call(request, context)) as replies:
+                async for reply in replies:
+                    # Every stream makes its reply of this step first, so that the writes follow
+                    # each other and gRPC sends them together. That saves a fifth of the CPU time.
+                    await asyncio.sleep(0)
+                    await context.write(reply)
+        except (grpc.aio.InternalError, grpc.aio.UsageError):
+            log.debug("a client left during a write")
+        except Exception as error:
+            await _abort(context, error)
+
+    return handle
+
+
+async def _abort(context: Any, error: Exception) -> None:
+    if not isinstance(error, EnginebayError):
+        log.error("a request hit a bug", exc_info=error)
+        error = EnginebayError(f"internal error: {type(error).__name__}; see the server's log")
+    details = str(error).encode(errors="replace")[:MAX_STATUS_BYTES].decode(errors="ignore")
+    await context.abort(grpc.StatusCode[error.grpc_status], details)

@@ -1,0 +1,126 @@
+"""Images, video and audio against `generate`, on the paged path and the plain one."""
+
+import asyncio
+import hashlib
+
+import numpy as np
+import pytest
+import transformers as hf
+
+from enginebay.backends.transformers.run.paged import PagedRunner
+from enginebay.common.engine import Feature, Media
+from enginebay.common.engine.tensor import Tensor
+from enginebay.common.errors import InvalidRequest
+from tests.backends.transformers.helpers import ask, greedy, reference_model
+from tests.checkpoints import SMOLVLM, fetch
+from tests.tiny_models import build_llava, build_qwen_audio, build_qwen_vl
+
+IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
+AUDIO = "<|audio_bos|><|AUDIO|><|audio_eos|>"
+
+
+def pixels(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (*shape, 3), np.uint8)
+
+
+def item(modality, array, rate=0.0):
+    return Media(modality, Tensor.from_numpy(array), hashlib.sha256(array).hexdigest(), rate)
+
+
+def ask_about(engine, text, *media, max_tokens=8):
+    return ask(engine, [1], max_tokens, text=text, media=media)
+
+
+async def check(engine, folder, cases, max_tokens=8):
+    """Each case is a text, its media, and the same media as the processor takes it."""
+    model = reference_model(folder, hf.AutoModelForMultimodalLM)
+    processor = hf.AutoProcessor.from_pretrained(folder)
+    inputs = [processor(text=[text], return_tensors="pt", **given) for text, _, given in cases]
+    expected = [greedy(model, None, max_tokens, **each) for each in inputs]
+    *replies, text_reply = await asyncio.gather(
+        *(ask_about(engine, text, *media, max_tokens=max_tokens) for text, media, _ in cases),
+        ask(engine, [40, 41, 42], max_tokens),
+    )
+    assert [reply.token_ids for reply in replies] == expected
+    assert [reply.prompt.num_tokens for reply in replies] == [x.input_ids.shape[1] for x in inputs]
+    assert text_reply.token_ids == greedy(model, [40, 41, 42], max_tokens)
+    return replies
+
+
+async def test_qwen_vl_keeps_each_requests_positions(load, tmp_path):
+    folder = build_qwen_vl(tmp_path / "model")
+    engine = await load(folder, max_num_batched_tokens=8, kv_cache_memory_bytes=64 * 256)
+    assert {Feature.IMAGE, Feature.VIDEO} <= engine.info.features
+    small, wide, frames = pixels(56, 56), pixels(60, 200), pixels(4, 56, 84)
+    video = {"videos": [frames], "do_sample_frames": False}
+    video["video_metadata"] = [{"fps": 0.5, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3]}]
+    cases = [
+        (f"a{IMAGE}b", [item("image", wide)], {"images": [wide]}),
+        (
+            f"{IMAGE}{IMAGE}?",
+            [item("image", small), item("image", wide)],
+            {"images": [small, wide]},
+        ),
+        (f"{VIDEO}?", [item("video", frames, 0.5)], video),
+    ]
+    await check(engine, folder, cases, max_tokens=24)
+    assert engine.stepper.scheduler.num_preemptions > 0
+
+
+async def test_prefix_cache_tells_images_apart_and_skips_the_encoder(load, tmp_path):
+    folder = build_llava(tmp_path / "model")
+    engine = await load(folder, max_num_batched_tokens=8, block_size=4)
+    assert isinstance(engine.stepper.runner, PagedRunner)
+    text, images = "look at <image> and tell", [pixels(32, 32, seed=seed) for seed in (0, 1)]
+    replies = await check(
+        engine, folder, [(text, [item("image", x)], {"images": [x]}) for x in images]
+    )
+    assert sorted(reply.prompt.num_cached_tokens for reply in replies) == [0, 8]
+    engine.stepper.runner.model.model.vision_tower = None
+    again = await ask_about(engine, text, item("image", images[1]))
+    assert (again.token_ids, again.prompt.num_cached_tokens) == (replies[1].token_ids, 32)
+
+
+async def test_audio(load, tmp_path):
+    folder = build_qwen_audio(tmp_path / "model")
+    engine = await load(folder, max_num_batched_tokens=16)
+    assert engine.info.features & {Feature.IMAGE, Feature.AUDIO} == {Feature.AUDIO}
+    tones = [
+        np.sin(np.arange(n) * step).astype(np.float32) for n, step in [(8000, 0.1), (12000, 1)]
+    ]
+    cases = [
+        (f"{AUDIO}hm", [item("audio", tone, 16000)], {"audio": [tone], "sampling_rate": 16000})
+        for tone in tones
+    ]
+    await check(engine, folder, cases)
+
+
+async def test_media_that_does_not_fit_the_prompt_is_refused(load, tmp_path):
+    folder = build_qwen_vl(tmp_path / "model")
+    engine = await load(folder, max_model_len=16, limit_mm_per_prompt={"image": 2})
+    image = item("image", pixels(56, 56))
+    for text, media, message in [
+        ("no placeholder", [image], "has 0 .* placeholders for 1 image"),
+        (IMAGE * 2, [image], "has 2 .* placeholders for 1 image"),
+        (IMAGE + VIDEO, [image], "has 1 .* placeholders for 0 video"),
+        (IMAGE * 3, [image] * 3, "limit_mm_per_prompt"),
+        (IMAGE, [item("image", pixels(112, 112))], "the prompt has 18 tokens"),
+        (IMAGE, [item("image", pixels(1, 900))], "processor refused"),
+        (AUDIO, [item("audio", np.zeros(9, np.float32), 16000)], "audio input"),
+    ]:
+        with pytest.raises(InvalidRequest, match=message):
+            await ask_about(engine, text, *media)
+
+
+@pytest.mark.slow
+async def test_smolvlm(load):
+    folder, kwargs = fetch(SMOLVLM), {"size": {"longest_edge": 512}}
+    engine = await load(folder, mm_processor_kwargs=kwargs)
+    assert isinstance(engine.stepper.runner, PagedRunner)
+    red = np.full((64, 64, 3), (220, 0, 0), np.uint8)
+    text = "<|im_start|>User:<image>What colour is this?<end_of_utterance>\nAssistant:"
+    (reply,) = await check(
+        engine, folder, [(text, [item("image", red)], {"images": [red]} | kwargs)], 4
+    )
+    assert "red" in hf.AutoTokenizer.from_pretrained(folder).decode(reply.token_ids).lower()

@@ -1,0 +1,103 @@
+"""What a body asks of the core, where the scripted engine could not tell."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+from openai.types import CompletionCreateParams, EmbeddingCreateParams
+from openai.types.chat import CompletionCreateParams as ChatParams
+
+from enginebay.common.chat.messages import MediaSlot
+from enginebay.common.config.schema import Adapter
+from enginebay.common.constraints import Constraint, ToolChoice
+from enginebay.common.engine import Sampling
+from enginebay.common.errors import WrongModel
+from enginebay.common.limits import Limits
+from enginebay.services.http.bodies import LABELS, ChatBody, EmbeddingsBody, TextBody
+from enginebay.services.http.requests import read_chat, served_names
+from tests.harness import ROOT, WEATHER
+from tests.services.http.support import user
+
+CONFIG = SimpleNamespace(name="m", identity="org/m", adapters=[Adapter("pirate", "/pirate")])
+
+
+def read(**fields):
+    body = ChatBody.read(json.dumps({"messages": user("Hi")} | fields).encode(), Limits())
+    return read_chat(body, CONFIG)[0]
+
+
+def test_every_sampling_field_arrives():
+    values = {
+        "max_tokens": 9,
+        "min_tokens": 2,
+        "temperature": 0.5,
+        "top_k": 7,
+        "top_p": 0.9,
+        "min_p": 0.1,
+        "typical_p": 0.8,
+        "repetition_penalty": 1.2,
+        "frequency_penalty": 0.3,
+        "presence_penalty": 0.4,
+        "logit_bias": {5: -1.5},
+        "seed": 0,
+        "stop_token_ids": (4,),
+    }
+    assert read(**values, logprobs=True, top_logprobs=3).sampling == Sampling(**values, logprobs=3)
+    assert read(top_k=-1).sampling == Sampling()
+
+
+def test_tools_formats_and_template_variables_arrive():
+    request = read(
+        tools=[WEATHER],
+        tool_choice={"type": "function", "function": {"name": "get_weather"}},
+        parallel_tool_calls=False,
+        response_format={"type": "json_schema", "json_schema": {"schema": {"type": "null"}}},
+        reasoning_effort="low",
+        chat_template_kwargs={"enable_thinking": False},
+        ignore_eos=True,
+    )
+    assert request.tool_choice == ToolChoice("named", "get_weather")
+    assert (request.parallel_tool_calls, request.ignore_eos) == (False, True)
+    assert request.constraint == Constraint("json_schema", '{"type":"null"}')
+    assert request.prompt.variables == {"reasoning_effort": "low", "enable_thinking": False}
+
+
+def test_media_keep_their_places():
+    content = [
+        {"type": "input_audio", "input_audio": {"data": "A", "format": "wav"}},
+        {"type": "text", "text": "and"},
+        {"type": "image_url", "image_url": {"url": "I"}},
+    ]
+    request = read(messages=user(content) + user([{"type": "video_url", "video_url": "V"}]))
+    assert [message.content for message in request.prompt.messages] == [
+        (MediaSlot("audio"), "and", MediaSlot("image")),
+        (MediaSlot("video"),),
+    ]
+    assert [(item.data, item.label) for item in request.media] == [
+        ("A", "messages[0].content[0]"),
+        ("I", "messages[0].content[2]"),
+        ("V", "messages[1].content[0]"),
+    ]
+
+
+def test_adapters_are_model_names():
+    assert served_names(CONFIG) == ["m", "pirate", "none"]
+    names = ("m", "org/m", "pirate", "none")
+    assert [read(model=name).adapter for name in names] == [None, None, "pirate", "none"]
+    with pytest.raises(WrongModel, match="pirate"):
+        read(model="parrot")
+
+
+@pytest.mark.parametrize(
+    ("body", "params"),
+    [
+        (ChatBody, ChatParams.__args__[0]),
+        (TextBody, CompletionCreateParams.__args__[0]),
+        (EmbeddingsBody, EmbeddingCreateParams),
+    ],
+)
+def test_each_field_of_the_official_client_is_served_or_documented_as_not(body, params):
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/http.md").read_text()))
+    assert set(params.__annotations__) - {*body.__struct_fields__, *body.unsupported} <= LABELS
+    assert {*body.unsupported, *LABELS} <= documented
