@@ -45,6 +45,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, tag
     adapter: str | None = None
     """A key of `backends.lora.stage_adapters`; None is the base model."""
     disaggregation: Disaggregation | None = None
+    group: int = 0
+    """The same non-zero number on the `n` sequences of one request, and 0 on a lone sequence."""
 
 
 class PoolRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):

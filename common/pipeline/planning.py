@@ -1,5 +1,6 @@
 """Everything that happens to a request before the engine sees it. Blocking, with no I/O."""
 
+import itertools
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -38,6 +39,7 @@ class Planner:
         self._info = info
         self._eos_token_ids = tuple(id for id in codec.eos_token_ids if 0 <= id < info.vocab_size)
         self._grammars = GrammarCompiler(codec.tokenizer.hf, codec.formats, self._eos_token_ids)
+        self._groups = itertools.count(1)
         self.validator = Validator(config, info)
         self.prompts = PromptEncoder(config, codec, info)
 
@@ -60,6 +62,7 @@ class Planner:
             grammar=grammar,
             adapter=self._choose_adapter(request.adapter),
             disaggregation=request.disaggregation,
+            group=next(self._groups) if request.n > 1 else 0,
         )
         return [
             Plan(
