@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from ....common.config.schema import ModelConfig
 from ....common.errors import LoadError
 from ...shared.lora import stage_adapters
+from .. import private
 from ..kernels.cpu.sparse_decode import SparseDecode
 from ..run.attention import KVCache, LayerSpec
 from ..run.lora import Adapters
@@ -105,7 +106,7 @@ def _auto_class(config: ModelConfig) -> Any:
         )
     remote = getattr(hf_config, "auto_map", {})
     for name in AUTO_CLASSES:
-        if name in remote or type(hf_config) in getattr(transformers, name)._model_mapping:
+        if name in remote or private.has_model_for(getattr(transformers, name), hf_config):
             return getattr(transformers, name)
     raise LoadError(f"transformers has no text generation model of type {hf_config.model_type!r}")
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.generation.utils import ALL_CACHE_NAMES
 
+from .. import private
 from ..run import attention
 from ..run.attention import KVCache, LayerSpec
 from ..run.lora import Adapters
@@ -42,7 +42,7 @@ class Probe:
         self._model = model
         self._adapters = adapters
         self._text_config = model.config.get_text_config(decoder=True)
-        self._own_attention = self._text_config._attn_implementation
+        self._own_attention = private.get_attention(self._text_config)
         embedding: Any = model.get_input_embeddings()
         vocab_size, self.hidden_size = embedding.weight.shape
         # Special tokens gather at the two ends of a vocabulary.
@@ -58,12 +58,12 @@ class Probe:
         """Switch the model to our attention and describe its layers, or leave it and say why."""
         try:
             self._check_config(context_length)
-            self._text_config._attn_implementation_internal = attention.NAME
+            private.set_attention(self._text_config, attention.NAME)
             specs = self._trace_layers()
             if not self.agrees(specs, None):
                 raise NotPageable("batching changes its logits")
         except Exception as error:  # A model's own code may object in any way.
-            self._text_config._attn_implementation_internal = self._own_attention
+            private.set_attention(self._text_config, self._own_attention)
             reason = error if isinstance(error, NotPageable) else f"batching raises {error!r}"
             log.info("the model takes the plain path, one request at a time, because %s", reason)
             return None
@@ -100,7 +100,7 @@ class Probe:
         for length in (1, 2):
             sequence = Sequence(self._prompts[0])
             UnpagedRunner(self._model, self._adapters).run([Chunk(sequence, 0, length, 1)])
-            tensors = _tensors_in([*map((sequence.model_kwargs or {}).get, ALL_CACHE_NAMES)], 6)
+            tensors = _tensors_in([*map((sequence.model_kwargs or {}).get, private.CACHE_NAMES)], 6)
             sizes.append(sum(tensor.nbytes for tensor in tensors))
         per_token = max(sizes[1] - sizes[0], 0)
         return max(sizes[0] - per_token, 0), per_token

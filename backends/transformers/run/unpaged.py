@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
-from transformers.generation.utils import ALL_CACHE_NAMES
 
+from .. import private
 from ..schedule.sequence import Chunk, Sequence
 from .lora import Adapters
 from .media import to_model
@@ -54,9 +54,7 @@ class UnpagedRunner(Runner):
         if kwargs is None or chunk.start == 0:
             kwargs = self._first_kwargs(sequence, ids)
         else:
-            kwargs = model._update_model_kwargs_for_generation(
-                {}, kwargs, num_new_tokens=len(chunk)
-            )
+            kwargs = private.advance_kwargs(model, kwargs, len(chunk))
         inputs = model.prepare_inputs_for_generation(
             ids, next_sequence_length=len(chunk), is_first_iteration=chunk.start == 0, **kwargs
         )
@@ -68,7 +66,7 @@ class UnpagedRunner(Runner):
         with self.recording_hidden_states(chunk.is_pooled) as hidden:
             output = model(**inputs, return_dict=True)
         sequence.model_kwargs = kwargs | {
-            name: output[name] for name in ALL_CACHE_NAMES if name in output
+            name: output[name] for name in private.CACHE_NAMES if name in output
         }
         rows = hidden[0] if chunk.is_pooled else output.logits[0]
         return rows[len(rows) - chunk.num_outputs :]
@@ -81,8 +79,8 @@ class UnpagedRunner(Runner):
             kwargs["attention_mask"] = torch.ones_like(ids)
         if "position_ids" in self.parameters:
             # Positions stay with the sequence: some models would keep M-RoPE's offset on `self`.
-            kwargs["position_ids"] = model._prepare_position_ids_for_generation(ids, kwargs)
-        if model._supports_default_dynamic_cache():
+            kwargs["position_ids"] = private.prompt_position_ids(model, ids, kwargs)
+        if private.takes_dynamic_cache(model):
             kwargs["cache"] = DynamicCache(config=model.config.get_text_config(decoder=True))
         return kwargs | {"use_cache": True}
 
