@@ -39,7 +39,7 @@ def _layer_names(checkpoint: Checkpoint) -> set[str]:
 
 
 def _attention_width(checkpoint: Checkpoint, name: str) -> int:
-    config = checkpoint.hf_config | (checkpoint.hf_config.get("text_config") or {})
+    config = checkpoint.text_config
     num_heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // num_heads
     num_kv_heads = config.get("num_key_value_heads") or num_heads

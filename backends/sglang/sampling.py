@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from ...common.engine import PromptInfo, Sampling, Step, TokenLogprob
-from ..shared.lark import mark_as_lark
 
 MAX_ADDITIVE_PENALTY = 2.0  # SGLang's own limit.
 MAX_TEMPERATURE = 1e20  # As good as uniform, and it leaves a banned token at no chance.
@@ -25,7 +24,7 @@ def sampling_params(sampling: Sampling, grammar: str | None) -> dict[str, Any]:
         "logit_bias": {str(id): bias for id, bias in sampling.logit_bias.items()} or None,
         "stop_token_ids": set(sampling.stop_token_ids),
         # The llguidance back end takes Lark under this name.
-        "ebnf": grammar and mark_as_lark(grammar),
+        "ebnf": grammar,
     }
     if _needs_own_penalties(sampling):
         params["custom_params"] = {PENALTIES_KEY: msgspec.json.encode(sampling).decode()}

@@ -1,6 +1,5 @@
 """A model's configuration as SGLang's arguments and environment variables. Imports no SGLang."""
 
-import ipaddress
 import json
 import logging
 from collections.abc import Mapping
@@ -9,11 +8,11 @@ from urllib.parse import urlsplit
 
 from ...common.config.schema import Checkpoint, ModelConfig, Settings
 from ...common.errors import LoadError
+from ...common.loopback import LOOPBACK, is_loopback, loopback_variables
 from ..shared.imposed import impose
 
 log = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
 POOLING_TASKS = ("embed", "rerank", "classify_tokens")
 VIDEO_ONLY_KWARGS = ("fps", "num_frames", "nframes", "min_frames", "max_frames", "total_pixels")
 
@@ -67,9 +66,9 @@ def environment(args: Mapping[str, Any]) -> dict[str, str]:
         # encode the images itself.
         variables["SGLANG_ENCODER_BOOTSTRAP_HEALTH_CHECK_INTERVAL"] = "0"
     if is_single_node(args):
-        variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        variables |= loopback_variables()
         hosts = [args["host"], *(url.hostname for url in encoders)]
-        if all(map(_is_loopback, hosts)):
+        if all(map(is_loopback, hosts)):
             # The address on which SGLang waits for embeddings and for the other ranks.
             variables["SGLANG_HOST_IP"] = LOOPBACK
     return variables
@@ -154,10 +153,3 @@ def _read_overrides(value: Any) -> dict[str, Any]:
         return dict(json.loads(value) if isinstance(value, str) else value or {})
     except (TypeError, ValueError) as error:
         raise LoadError(f"json_model_override_args must be a JSON object: {error}") from None
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False

@@ -10,10 +10,10 @@ import functools
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
-from llguidance.hf import from_tokenizer
 
 from ...common.engine import GenerateRequest, Step
 from ...common.errors import InvalidRequest
+from ...common.text.vocabulary import backend_of, build_vocabulary
 
 
 class GrammarChecker:
@@ -54,7 +54,8 @@ class GrammarChecker:
     @functools.cached_property
     def _vocabulary(self) -> LLTokenizer:
         # Mistral's tokenizers bring their own.
-        return getattr(self._tokenizer, "llg_tokenizer", None) or from_tokenizer(self._tokenizer)
+        own = getattr(self._tokenizer, "llg_tokenizer", None)
+        return own or build_vocabulary(backend_of(self._tokenizer), [self._end_token_id])
 
 
 def dead_end(num_tokens: int) -> InvalidRequest:

@@ -13,6 +13,7 @@ from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, PoolR
 from ...common.engine.context import clamp_max_tokens
 from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest, Unsupported
+from ..shared.pooling import pool_states
 from ..shared.tensors import from_torch, to_torch
 from .load.arguments import read_arguments
 from .load.assembly import Assembly, assemble
@@ -152,8 +153,4 @@ class EmbeddedEngine(Engine):
 def _pool(states: torch.Tensor, pooling: Pooling) -> torch.Tensor:
     if pooling.mode == "other" or pooling.has_other_modules:
         raise Unsupported("this model's own pooling needs the option task:embed")
-    if pooling.mode in ("cls", "last"):
-        vector = states[0 if pooling.mode == "cls" else -1]
-    else:
-        vector = states.mean(dim=0) if pooling.mode == "mean" else states.amax(dim=0)
-    return torch.nn.functional.normalize(vector, dim=0) if pooling.normalize else vector
+    return pool_states(states, pooling)

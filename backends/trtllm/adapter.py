@@ -76,12 +76,9 @@ class TrtllmEngine(Engine):
         for worker in getattr(self._executor, "mpi_futures", ()):
             asyncio.wrap_future(worker).add_done_callback(self._on_worker_exit)
 
-        hf_config = config.checkpoint.hf_config
-        text_config = hf_config | (
-            hf_config.get("text_config") or hf_config.get("llm_config") or {}
-        )
+        text_config = config.checkpoint.text_config
         features = FEATURES | (FULL_SAMPLER_FEATURES if self._is_full_sampler else set())
-        if "vision_config" in hf_config:
+        if "vision_config" in config.checkpoint.hf_config:
             features.add(Feature.IMAGE)
         checkpoint_dtype = text_config.get("dtype") or text_config.get("torch_dtype") or "auto"
         self.info = EngineInfo(

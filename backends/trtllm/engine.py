@@ -5,11 +5,9 @@ import os
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine
 from ...common.errors import LoadError
+from ...common.loopback import loopback_variables
 
-LOOPBACK_VARIABLES = (
-    *("OMPI_MCA_oob_tcp_if_include", "OMPI_MCA_btl_tcp_if_include"),
-    *("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
-)
+MPI_INTERFACE_VARIABLES = ("OMPI_MCA_oob_tcp_if_include", "OMPI_MCA_btl_tcp_if_include")
 
 
 async def start(config: ModelConfig) -> Engine:
@@ -20,8 +18,8 @@ async def start(config: ModelConfig) -> Engine:
         )
     os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
     if not _spans_nodes(config):
-        for name in LOOPBACK_VARIABLES:
-            os.environ.setdefault(name, "lo")
+        for name, value in loopback_variables(*MPI_INTERFACE_VARIABLES).items():
+            os.environ.setdefault(name, value)
 
     from .adapter import load
 

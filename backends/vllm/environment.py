@@ -1,9 +1,9 @@
 """The variables that vLLM's processes inherit. One that the user has set is left alone."""
 
 import os
-import socket
 
 from ...common.config.schema import ModelConfig
+from ...common.loopback import LOOPBACK, loopback_variables
 
 # A socket's path holds about 104 bytes, and vLLM names each with a UUID.
 MAX_SOCKET_FOLDER_LENGTH = 60
@@ -15,12 +15,7 @@ def prepare_environment(config: ModelConfig) -> None:
     if 0 < len(config.scratch_dir) <= MAX_SOCKET_FOLDER_LENGTH:
         variables["VLLM_RPC_BASE_PATH"] = config.scratch_dir
     if not spans_nodes(config):
-        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-        variables |= {
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
-        }
+        variables |= {"VLLM_HOST_IP": LOOPBACK, **loopback_variables()}
     for name, value in variables.items():
         os.environ.setdefault(name, value)
 

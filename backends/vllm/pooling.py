@@ -11,6 +11,7 @@ from vllm.pooling_params import PoolingParams
 from ...common.config.schema import Checkpoint, Pooling
 from ...common.engine import Feature, PoolRequest
 from ...common.errors import LoadError
+from ..shared.pooling import pool_states
 
 POOLING_TYPES = {"mean": "MEAN", "cls": "CLS", "last": "LAST"}
 OUTPUTS = {
@@ -53,6 +54,5 @@ def pooling_params(request: PoolRequest, task: str, pooling: Pooling) -> Pooling
 def read_pooled(data: torch.Tensor, output: Feature, pooling: Pooling) -> torch.Tensor:
     data = data.float()
     if output == Feature.EMBED and pooling.mode == "max":
-        data = data.amax(dim=0)
-        return torch.nn.functional.normalize(data, dim=0) if pooling.normalize else data
+        return pool_states(data, pooling)  # vLLM has no max pooling, so it sent every token.
     return data

@@ -6,7 +6,6 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 
 from ...common.engine import GenerateRequest
 from ...common.errors import Unsupported
-from ..shared.lark import mark_as_lark
 
 # vLLM checks these only in the GPU worker, where one request over the limit kills the engine.
 MAX_LOGIT_BIAS_TOKENS = 1024
@@ -46,7 +45,7 @@ def sampling_params(
 ) -> SamplingParams:
     sampling, constraint = request.sampling, None
     if request.grammar is not None:
-        constraint = StructuredOutputsParams(grammar=mark_as_lark(request.grammar))
+        constraint = StructuredOutputsParams(grammar=request.grammar)
     is_scoring_tail = sampling.prompt_logprobs_start > 1 and not request.media
     return SamplingParams(
         max_tokens=max_tokens,

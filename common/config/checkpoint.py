@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LoadError
-from .schema import Checkpoint, Pooling, PoolingMode, Task
+from .schema import Checkpoint, Pooling, PoolingMode, Task, merge_text_config
 
 # Tried in order, as a part of LocalAI's `type:` and then of the checkpoint's architecture.
 TASKS_BY_CLASS: dict[str, Task] = {
@@ -70,7 +70,7 @@ def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None
     check_type(pipeline.get("model_type") or "")
     listed = read_json(folder / "modules.json") or []
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
-    text_config = config | (config.get("text_config") or config.get("llm_config") or {})
+    text_config = merge_text_config(config)
     if "Pooling" in modules:
         inferred = "rerank" if pipeline.get("model_type") == "CrossEncoder" else "embed"
     else:

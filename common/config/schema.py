@@ -121,6 +121,15 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     eos_token_ids: tuple[int, ...]
     pooling: Pooling
 
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return merge_text_config(self.hf_config)
+
+
+def merge_text_config(hf_config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's settings. A multimodal checkpoint nests them, under one of two keys."""
+    return hf_config | (hf_config.get("text_config") or hf_config.get("llm_config") or {})
+
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
     engine: str

@@ -4,15 +4,15 @@ import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
-from copy import copy
 from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from ..errors import InvalidRequest, Unsupported
+from ..errors import InvalidRequest
 from ..parsing import Formats, ToolFormat
 from ..parsing.syntax import for_prompt
+from ..text.vocabulary import backend_of, build_vocabulary
 from .grammar import LarkWriter, SpecialTokens, check_depth
 from .request import Constraint, Mode, ToolChoice
 from .schemas import check_nesting
@@ -152,12 +152,8 @@ def _keys_only(parameters: Any) -> Any:
 
 
 def _vocabulary(hf_tokenizer: Any, eos_token_ids: list[int]) -> tuple[LLTokenizer, SpecialTokens]:
-    if (backend := getattr(hf_tokenizer, "backend_tokenizer", None)) is None:
-        raise Unsupported("constrained decoding needs a model with a tokenizer.json")
-    backend = copy(backend)
-    backend.no_padding()
-    backend.no_truncation()
-    tokenizer = LLTokenizer(backend.to_str(), eos_token=eos_token_ids or None)
+    backend = backend_of(hf_tokenizer)
+    tokenizer = build_vocabulary(backend, eos_token_ids)
     added = backend.get_added_tokens_decoder().items()
     specials = {token.content: id_ for id_, token in added if tokenizer.is_special_token(id_)}
     return tokenizer, SpecialTokens(specials)

@@ -24,7 +24,7 @@ class Node:
     high: int | None = None
 
 
-_GAP = re.compile(r"(?:\s+|#[^\n]*)*+")
+_GAP = re.compile(r"(?:[\s\ufeff]+|#[^\n]*)*+")
 _NAME = re.compile(r"[\w-]++")
 _HEAD = re.compile(r"([\w-]++)\s*::=")
 _LITERAL = re.compile(r'"((?:[^"\\]++|\\.)*+)"', re.DOTALL)
@@ -52,7 +52,7 @@ class Gbnf:
         self._source, self._position = "", 0
         repairs = {self._fragment(old): self._fragment(new) for old, new in _REPAIRS}
         self._bodies: dict[str, Node] = {}
-        self._source, self._position = source.removeprefix("\ufeff"), 0
+        self._source, self._position = source, 0
         while self._peek():
             head = self._match(_HEAD) or self._fail("expected `name ::=`")
             body = self._choice(0)

@@ -20,7 +20,7 @@ _MODES: dict[str, Mode] = {
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    kind: Literal["gbnf", "regex", "json_schema", "structural_tag", "lark"]
+    kind: Literal["gbnf", "regex", "json_schema", "structural_tag"]
     source: str
 
     @classmethod

@@ -1,12 +1,12 @@
 """JSON Schema, as far as grammars need to look inside one. llguidance does the rest."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import InvalidRequest
 from ..parsing.schema import allowed_types, resolve
+from ..text.json_input import json_depth
 
 Schema = dict[str, Any]
 
@@ -43,13 +43,8 @@ def load(source: str, what: str) -> Any:
 
 
 def check_nesting(value: Any, what: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, Mapping | list)]
-        if not level:
-            return
-        level = [v for item in level for v in (item if isinstance(item, list) else item.values())]
-    raise InvalidRequest(f"{what} is nested more than {MAX_NESTING} levels deep")
+    if json_depth(value) > MAX_NESTING:
+        raise InvalidRequest(f"{what} is nested more than {MAX_NESTING} levels deep")
 
 
 def as_schema(value: Any) -> Schema:
@@ -87,12 +82,6 @@ def _target(root: Any, reference: Any) -> Any:
 def whole(schema: Any) -> Schema:
     """A user's schema, ready for llguidance."""
     return standalone(schema, schema)
-
-
-def check_embedded(lark: str) -> None:
-    """Applies the checks of `whole` to each schema in a user's Lark grammar."""
-    for found in re.finditer(r"%json\s*(?=\{\s*\")", lark):
-        whole(json.JSONDecoder().raw_decode(lark, found.end())[0])
 
 
 def standalone(part: Any, root: Any) -> Schema:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InvalidRequest
 from ..parsing import ReasoningFormat, ToolFormat
 from ..parsing.answer import openers_of
 from ..parsing.formats import HARMONY
@@ -55,13 +54,9 @@ class Turn:
 
 
 def write_turn(grammar: LarkWriter, turn: Turn) -> str:
-    if turn.constraint and turn.constraint.kind == "lark":
-        schemas.check_embedded(turn.constraint.source)
     if turn.opening.has_channels:
         return grammar.render(_channels(grammar, turn))
     if turn.opening == Opening() and turn.constraint and not turn.tool_format:
-        if turn.constraint.kind == "lark":
-            return "%llguidance {}\n" + turn.constraint.source
         return grammar.render(_constrained(grammar, turn.constraint))
 
     body = _body(grammar, turn)
@@ -104,9 +99,6 @@ def _constrained(grammar: LarkWriter, constraint: Constraint) -> Expr:
             return lexemes.translate(grammar, source)
         case "structural_tag":
             return structural_tag.translate(grammar, source)
-        case "lark":
-            return grammar.rule(f"%lark {{\n{source}\n}}")
-    raise InvalidRequest(f"unknown kind of constraint {constraint.kind!r}")
 
 
 def _body(grammar: LarkWriter, turn: Turn) -> Expr:

@@ -14,6 +14,15 @@ class ToolCall:
     arguments: str
 
 
+@dataclass(frozen=True, slots=True)
+class Folded:
+    """A run of events, joined into the three parts of an assistant's message."""
+
+    content: str
+    reasoning: str
+    calls: list[ToolCall]
+
+
 class WholeCalls:
     """Holds each call until it is known to be valid. A failed call becomes content."""
 
@@ -39,3 +48,16 @@ class WholeCalls:
                     del self._open[event.index]
                     ready.append(Content(event.text))
         return ready
+
+    def fold(self, events: Iterable[Event]) -> Folded:
+        """Like `push`, but joins what is ready. It suits a whole output or one step of it."""
+        content = reasoning = ""
+        calls: list[ToolCall] = []
+        for item in self.push(events):
+            if isinstance(item, Content):
+                content += item.text
+            elif isinstance(item, Reasoning):
+                reasoning += item.text
+            else:
+                calls.append(item)
+        return Folded(content, reasoning, calls)

@@ -42,7 +42,8 @@ def hide_torch() -> None:
     """Keep torch out of this process, which needs transformers only for tokenizers.
 
     transformers imports torch if it can find it, which costs seconds and hundreds of megabytes
-    that Free could never return.
+    that Free could never return. transformers 5 has no setting for this (`USE_TORCH` is gone), so
+    this uses Python's documented way to make a module look absent: None in `sys.modules`.
     """
     sys.modules["torch"] = None  # pyright: ignore[reportArgumentType]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,6 +1,7 @@
 """`enginebay chat`."""
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def chat(
         Temperature=temperature,
         Tokens=max_tokens,
         Seed=-1,
-        Tools=tools.read_text(encoding="utf-8-sig") if tools else "",
+        Tools=_read_tools(tools) if tools else "",
         Metadata={} if thinking is None else {"enable_thinking": str(thinking).lower()},
     )
     load = pb.ModelOptions(Model=model, Options=option, EngineArgs=engine_args)
@@ -57,6 +58,13 @@ def chat(
         fail(str(error))
     except grpc.RpcError as error:
         fail(f"the backend did not answer: {error.details()}")
+
+
+def _read_tools(path: Path) -> str:
+    try:
+        return json.dumps(json.loads(path.read_bytes() or "[]"))
+    except (ValueError, RecursionError) as error:
+        fail(f"--tools needs a JSON list of tools, and {path} is not valid JSON: {error}")
 
 
 @contextlib.contextmanager

@@ -12,11 +12,8 @@ import typer
 
 from ...common.parsing import (
     CallEnd,
-    Content,
     Formats,
     OutputParser,
-    Reasoning,
-    ToolCall,
     WholeCalls,
     choose_formats,
 )
@@ -118,14 +115,12 @@ def _run(case: _Case, formats: Formats, chunk: int) -> dict[str, Any]:
     starts = range(0, len(case.output), size)
     events = [event for start in starts for event in parser.feed(case.output[start : start + size])]
     events += parser.finish()
-    items = WholeCalls().push(events)
+    folded = WholeCalls().fold(events)
     return {
-        "content": "".join(item.text for item in items if isinstance(item, Content)),
-        "reasoning": "".join(item.text for item in items if isinstance(item, Reasoning)),
+        "content": folded.content,
+        "reasoning": folded.reasoning,
         "tool_calls": [
-            {"name": item.name, "arguments": json.loads(item.arguments)}
-            for item in items
-            if isinstance(item, ToolCall)
+            {"name": call.name, "arguments": json.loads(call.arguments)} for call in folded.calls
         ],
         "deltas": sum(not isinstance(event, CallEnd) for event in events),
     }

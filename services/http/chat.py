@@ -10,7 +10,6 @@ from ...common.parsing import (
     Content,
     Event,
     Reasoning,
-    ToolCall,
     WholeCalls,
 )
 from ...common.pipeline.request import Output
@@ -40,14 +39,9 @@ class ChatChoice:
         return self._choice([output], "delta", delta)
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
-        parts = WholeCalls().push(event for output in outputs for event in _events(output))
-        content = "".join(part.text for part in parts if isinstance(part, Content))
-        reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
-        calls = [
-            _write_call(part.id, part.name, part.arguments)
-            for part in parts
-            if isinstance(part, ToolCall)
-        ]
+        folded = WholeCalls().fold(event for output in outputs for event in _events(output))
+        content, reasoning = folded.content, folded.reasoning
+        calls = [_write_call(call.id, call.name, call.arguments) for call in folded.calls]
         self._has_calls = bool(calls)
         message = {"role": "assistant", "content": content or (None if calls else "")}
         message |= {"reasoning_content": reasoning} if reasoning else {}

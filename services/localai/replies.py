@@ -12,7 +12,7 @@ import msgspec
 
 from ...common.chat.messages import Chat
 from ...common.engine import TokenLogprob
-from ...common.parsing import Content, Reasoning, ToolCall, WholeCalls
+from ...common.parsing import ToolCall, WholeCalls
 from ...common.pipeline.request import Output, Request
 from ...common.text.logprobs import describe_logprob, spoken_logprobs
 from .backend_pb2 import ChatDelta, PredictOptions, Reply, ToolCallDelta
@@ -43,15 +43,9 @@ class ReplyWriter:
             self._logprobs += spoken_logprobs(output)
         if output.events is None:
             return self._reply(_readable(output.text)) if output.text else None
-        content = reasoning = ""
-        calls = []
-        for event in self._calls.push(output.events):
-            if isinstance(event, Content):
-                content += _readable(event.text)
-            elif isinstance(event, Reasoning):
-                reasoning += _readable(event.text)
-            else:
-                calls.append(_write_call(event))
+        folded = self._calls.fold(output.events)
+        content, reasoning = _readable(folded.content), _readable(folded.reasoning)
+        calls = [_write_call(call) for call in folded.calls]
         if not (content or reasoning or calls):
             return None
         reply = self._reply(content, has_calls=bool(calls))

@@ -92,7 +92,7 @@ class RouterServicer:
     ) -> pb.GetModelInfoResponse:
         with self._model() as model:
             config, info = model.config, model.info
-        shape = config.checkpoint.hf_config | (config.checkpoint.hf_config.get("text_config") or {})
+        shape = config.checkpoint.text_config
         features = [FEATURE_NAMES.get(each, each.name.lower()) for each in info.features]
         return pb.GetModelInfoResponse(
             model_id=config.name,

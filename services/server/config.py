@@ -1,11 +1,11 @@
 """How one server process was asked to run."""
 
-import ipaddress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from ...common.config.schema import ModelSpec
+from ...common.loopback import is_loopback
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +22,7 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -1,6 +1,5 @@
 """A checkpoint with its head or its pooling, as one function from requests to results."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,16 +15,11 @@ from ....common.engine import Feature, PoolRequest
 from ....common.engine.tensor import Tensor
 from ....common.errors import LoadError
 from ...shared.lora import read_factors
+from ...shared.pooling import pool_states
 from ...shared.tensors import from_torch
 from ..load.model import load_model
 from .batching import FatalError
 
-REDUCERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "mean": lambda states: states.mean(dim=0),
-    "max": lambda states: states.amax(dim=0),
-    "cls": lambda states: states[0],
-    "last": lambda states: states[-1],
-}
 # These mix neighbouring positions whatever the attention mask says, so padding would leak in.
 UNMASKED_MODELS = ("fnet", "convbert", "funnel", "mobilebert", "nystromformer", "yoso", "canine")
 
@@ -72,14 +66,10 @@ class PoolingModel:
             elif pooled is not None:
                 results.append(pooled[row].reshape(-1))
             elif request.output == Feature.EMBED:
-                results.append(self._pool(outputs[row, : len(request.token_ids)]))
+                results.append(pool_states(outputs[row, : len(request.token_ids)], self._pooling))
             else:
                 results.append(outputs[row])
         return results
-
-    def _pool(self, states: torch.Tensor) -> torch.Tensor:
-        vector = REDUCERS[self._pooling.mode](states)
-        return nn.functional.normalize(vector, dim=0) if self._pooling.normalize else vector
 
     def _pad(self, rows: list[list[int]], value: int) -> torch.Tensor:
         width = max(map(len, rows))

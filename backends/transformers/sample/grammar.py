@@ -6,11 +6,11 @@ import time
 import numpy as np
 import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.hf import from_tokenizer
 from transformers import AutoTokenizer
 
 from ....common.config.schema import ModelConfig
-from ....common.errors import InvalidRequest, Unsupported
+from ....common.errors import InvalidRequest
+from ....common.text.vocabulary import backend_of, build_vocabulary
 
 LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the output.
 # llguidance's own limits let an ambiguous grammar grow ever slower, while the whole batch waits.
@@ -85,9 +85,6 @@ class MatcherFactory:
             config.tokenizer_path, trust_remote_code=config.settings.trust_remote_code
         )
         eos = next(iter(config.checkpoint.eos_token_ids), tokenizer.eos_token_id)
-        try:
-            return from_tokenizer(tokenizer, max(self._vocab_size, len(tokenizer)), eos)
-        except ValueError as error:
-            raise Unsupported(
-                f"this model's tokenizer does not support constrained decoding: {error}"
-            ) from None
+        return build_vocabulary(
+            backend_of(tokenizer), [] if eos is None else [eos], self._vocab_size
+        )

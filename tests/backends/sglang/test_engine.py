@@ -107,7 +107,7 @@ async def test_only_the_given_ids_stop_a_request(loaded):
 
 async def test_a_complete_grammar_ends_in_spite_of_min_tokens(loaded):
     fields = {"temperature": 1.0, "min_tokens": 4, "stop_token_ids": (EOS,)}
-    step = await generate(loaded.engine, request={"grammar": '?start: "a"'}, **fields)
+    step = await generate(loaded.engine, request={"grammar": 'start: "a"'}, **fields)
     assert step.token_ids == [*loaded.processor.tokenizer.encode("a"), EOS]
 
 

@@ -158,7 +158,7 @@ async def test_vllm_accepts_a_request_with_every_field(front):
         **{"logit_bias": {5: -1.0}, "banned_sequences": ((6, 7),), "seed": -1, "logprobs": 2},
         **{"prompt_logprobs": 0, "prompt_logprobs_start": 2},
     )
-    request = GenerateRequest(token_ids=[9, 8, 7], sampling=fields, grammar='?start: <[1]> "a"')
+    request = GenerateRequest(token_ids=[9, 8, 7], sampling=fields, grammar='start: <[1]> "a"')
     sampling.check_limits(request, front.model_config.max_logprobs)
     prompt, _ = await prompts.render(front, request, resend=False)
     params = sampling.sampling_params(request, 4, [3])

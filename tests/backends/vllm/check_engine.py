@@ -63,7 +63,7 @@ async def test_scoring_reads_the_prefix_cache_and_gives_the_same_values(vlm):
 
 
 async def test_a_grammar_ends_a_request_that_has_no_stop_token(vlm):
-    steps = await run(vlm, grammar="?start: <[1]> <[77]>", max_tokens=8, logprobs=0)
+    steps = await run(vlm, grammar="start: <[1]> <[77]>", max_tokens=8, logprobs=0)
     assert (output(steps), steps[-1].finish_reason) == ([1, 77], "stop")
     assert [one.token_id for step in steps for one in step.logprobs] == [1, 77]
 

@@ -116,14 +116,13 @@ def test_translation_keeps_the_language_of_random_grammars(seed):
     assert {text for text in texts if vocabulary("plain").accepts(lark, text)} == language["root"]
 
 
-def test_json_schema_regex_and_lark():
+def test_json_schema_and_regex():
     schema = {**NUMBER, "x-guidance": {"whitespace_flexible": True}}
     check(compiled("json_schema", schema), ['{"n": 1}', '{"n":1}'], ["{}", '{"n":    1}'])
     check(compiled("json_schema", "true"), ["[1]"], ["x"])
     check(compiled("regex", r"^\d{2}/[a-c]+$"), ["12/ab"], ["1/a", "١٢/a"])
-    check(compiled("lark", 'start: "a"+'), ["aa"], ["b"])
-    lark = compiled("lark", 'start: "a"+', "plain", "think", "<think>")
-    check(lark, ["hm</think>aa"], ["aa"], "plain")
+    grammar = compiled("regex", "a+", "plain", "think", "<think>")
+    check(grammar, ["hm</think>aa"], ["aa"], "plain")
 
 
 @pytest.mark.parametrize(
@@ -242,9 +241,6 @@ def chain(rule, length=5000):
         ("gbnf", "root ::= " + "(" * 5000, "nested"),
         ("gbnf", 'root ::= "a"' + "?" * 5000, "nested"),
         ("gbnf", "root ::= r0\n" + chain('r{} ::= "a" r{}') + '\nr5000 ::= "b"', "nested"),
-        ("lark", "start: r0\n" + chain('r{}: "a" r{}') + '\nr5000: "b"', "deep"),
-        ("lark", "start: r0\n" + chain("r{}: " + "(" * 25 + "r{}" + ")?" * 25, 390), "deep"),
-        ("lark", "start: missing", "missing"),
         ("regex", "(", "regex"),
         ("regex", "(" * 5000 + ")" * 5000, "regex"),
         ("regex", "\ud800", "malformed"),
@@ -256,7 +252,6 @@ def chain(rule, length=5000):
         ("json_schema", {"properties": {"a": {"$ref": "other.json"}}}, "other.json"),
         ("json_schema", {"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ("json_schema", REFERENCES, "400 levels"),
-        ("lark", f"start: %json {json.dumps(REFERENCES)}", "400 levels"),
         ("json_schema", {"$ref": "#"}, "no text satisfies"),
         ("regex", "a?b?" * 5000, "repetitions"),
         ("structural_tag", {"triggers": []}, "structures"),
