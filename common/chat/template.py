@@ -5,18 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-# The public entry point mixes template variables with its own arguments, `chat_template` among
-# them, and our variables come from clients.
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
 from ..config.checkpoint import read_json
 from ..engine import Modality
-from ..errors import InvalidRequest, LoadError
+from ..errors import InvalidRequest
+from ..parsing import choose_formats
 from .history import TemplateTraits, write_history
 from .messages import Chat, Message, Tool
+from .prefill import Rendered, continue_message
 from .probe import probe_dialect, probe_placeholder, probe_shows_tools
+from .sandbox import GLOBAL_NAMES, compile_template
 
 log = logging.getLogger(__name__)
 
@@ -36,21 +33,27 @@ class ChatTemplate:
         plain = named.get("default") or next(iter(named.values()))
         self.source = named.get("tool_use", plain)
         """The template that handles tools, from which the output's formats are detected."""
-        try:
-            self._plain = _compile_jinja_template(plain)
-            self._with_tools = _compile_jinja_template(self.source)
-        except jinja2.TemplateSyntaxError as error:
-            raise LoadError(
-                f"the chat template has an error on line {error.lineno}: {error}"
-            ) from None
+        self._plain = compile_template(plain)
+        self._with_tools = self._plain if plain is self.source else compile_template(self.source)
+        self._reasoning = choose_formats(self.source).reasoning
         self._special_tokens = special_tokens
-        self._reserved = {"messages", "tools", "add_generation_prompt", *special_tokens}
-        self._reserved |= self._plain.environment.globals.keys()
+        self._reserved = {"messages", "tools", *special_tokens, *GLOBAL_NAMES}
         self._dialect = probe_dialect(self.source, self._render)
         self._shows_tools = probe_shows_tools(self._render, self._dialect)
 
     def render(self, chat: Chat, tools: Sequence[Tool] = ()) -> str:
         """The conversation, up to where the assistant's next turn begins."""
+        return self.render_prompt(chat, tools).text
+
+    def render_prompt(
+        self,
+        chat: Chat,
+        tools: Sequence[Tool] = (),
+        *,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> Rendered:
+        """Variables of the same names overrule the two switches, as they do in vLLM."""
         variables = {k: v for k, v in chat.variables.items() if k not in self._reserved}
         if reserved := sorted(self._reserved & chat.variables.keys()):
             log.warning("a request may not set the template variables %s; left out", reserved)
@@ -58,7 +61,15 @@ class ChatTemplate:
             log.warning("a request offered tools, but the chat template does not show them")
         if "enable_thinking" in variables:
             variables.setdefault("thinking", variables["enable_thinking"])  # DeepSeek, Kimi.
-        return self._render(chat.messages, tools, self._dialect, variables)
+
+        def render(messages: Sequence[Message], opens_turn: bool) -> str:
+            switch = {"add_generation_prompt": opens_turn}
+            return self._render(messages, tools, self._dialect, variables | switch)
+
+        if _switch(variables, "continue_final_message", continue_final_message):
+            return continue_message(render, chat.messages, self._reasoning)
+        opens_turn = _switch(variables, "add_generation_prompt", add_generation_prompt)
+        return Rendered(render(chat.messages, opens_turn))
 
     def placeholder(self, modality: Modality) -> str:
         return probe_placeholder(self._render, self._dialect, modality)
@@ -72,13 +83,19 @@ class ChatTemplate:
     ) -> str:
         context = {
             "documents": None,
+            "add_generation_prompt": True,
             **(variables or {}),
             **self._special_tokens,
             "messages": write_history(messages, traits),
             "tools": list(tools) or None,
-            "add_generation_prompt": True,
         }
         try:
             return (self._with_tools if tools else self._plain).render(context)
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequest(f"the chat template rejected these messages: {error}") from error
+
+
+def _switch(variables: Mapping[str, Any], name: str, default: bool) -> bool:
+    if not isinstance(value := variables.get(name, default), bool):
+        raise InvalidRequest(f"{name} in chat_template_kwargs must be true or false")
+    return value

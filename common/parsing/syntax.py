@@ -100,6 +100,10 @@ class ReasoningFormat:
         end = prompt.rstrip()
         return next((block for block in self.blocks if end.endswith(block.open)), None)
 
+    def block_starting(self, text: str) -> Block | None:
+        start = text.lstrip()
+        return next((block for block in self.blocks if start.startswith(block.open)), None)
+
     def closed_by(self, prompt: str) -> bool:
         end = prompt.rstrip()
         return any(end.endswith(block.close) for block in self.blocks)

@@ -1,20 +1,14 @@
 """One sequence's steps to its outputs: detokenize, match stop strings, parse."""
 
 from collections.abc import Collection
-from typing import Protocol
 
 from ..engine import PromptInfo, Step
-from ..parsing import Event
+from ..parsing.prefill import Parser
 from ..text.detokenizer import Detokenizer
 from ..text.stop import StopMatcher
 from .request import Output
 
 NO_PROMPT = PromptInfo(0)
-
-
-class Parser(Protocol):
-    def feed(self, text: str) -> list[Event]: ...
-    def finish(self) -> list[Event]: ...
 
 
 class SequenceDecoder:

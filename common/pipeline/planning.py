@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from ..engine.context import clamp_max_tokens
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest
 from ..parsing import starts_in_reasoning
+from ..parsing.prefill import Parser, PrefilledParser, prompt_for_grammar
 from ..text.detokenizer import Detokenizer
 from ..text.json_input import read_json
 from ..text.stop import StopMatcher
@@ -51,7 +53,8 @@ class Planner:
         length = embeddings.shape[0] if embeddings else len(prompt.token_ids)
         if length == 0:
             raise InvalidRequest("the prompt is empty; send some text or messages")
-        grammar = self._compile_grammar(request, prompt.text)
+        opening = prompt_for_grammar(self._codec.formats.reasoning, prompt.head, prompt.prefill)
+        grammar = self._compile_grammar(request, opening)
         sampling = self._complete_sampling(request, length, is_constrained=grammar is not None)
         shared = GenerateRequest(
             token_ids=prompt.token_ids,
@@ -67,7 +70,7 @@ class Planner:
         return [
             Plan(
                 replace(shared, sampling=for_sequence(sampling, index)),
-                self._new_decoder(index, request, prompt.text, sampling),
+                self._new_decoder(index, request, prompt, sampling),
             )
             for index in range(request.n)
         ]
@@ -134,7 +137,7 @@ class Planner:
         )
 
     def _new_decoder(
-        self, index: int, request: Request, prompt: str, sampling: Sampling
+        self, index: int, request: Request, prompt: EncodedPrompt, sampling: Sampling
     ) -> SequenceDecoder:
         tokenizer = self._codec.tokenizer
         stops = [stop for stop in request.stop if stop]
@@ -144,15 +147,21 @@ class Planner:
             for id in (*tokenizer.framing_ids, *self._eos_token_ids)
             if not any(tokenizer.token_text(id) in stop for stop in stops)
         }
-        is_parsed = _is_parsed(request)
         return SequenceDecoder(
             index,
             stop_token_ids=sampling.stop_token_ids,
             min_tokens=sampling.min_tokens,
             detokenizer=Detokenizer(tokenizer, hidden_ids) if request.detokenize or stops else None,
             stops=StopMatcher(stops, include_match=request.include_stop) if stops else None,
-            parser=self._codec.new_parser(prompt, request.active_tools) if is_parsed else None,
+            parser=self._new_parser(request, prompt) if _is_parsed(request) else None,
         )
+
+    def _new_parser(self, request: Request, prompt: EncodedPrompt) -> Parser | None:
+        new = partial(self._codec.new_parser, prompt.head, request.active_tools)
+        parser = new()
+        if parser and prompt.prefill and (twin := new()):
+            return PrefilledParser(parser, twin, prompt.prefill)
+        return parser
 
 
 def _is_parsed(request: Request) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..chat.escape import ControlTokenEscaper, make_cuts_invisible, split_at_cuts
 from ..chat.messages import Chat
+from ..chat.prefill import Rendered
 from ..config.schema import ModelConfig
 from ..engine import EngineInfo, Feature, Media, Modality
 from ..errors import InvalidRequest
@@ -21,6 +22,12 @@ class EncodedPrompt:
     text: str = ""
     """With the special tokens that encoding added."""
     media: tuple[Media, ...] = ()
+    prefill: str = ""
+    """The end of `text` that the request wrote of the assistant's turn."""
+
+    @property
+    def head(self) -> str:
+        return self.text.removesuffix(self.prefill)
 
 
 class PromptEncoder:
@@ -33,7 +40,7 @@ class PromptEncoder:
         self._escaper = ControlTokenEscaper(codec.tokenizer.control_tokens)
 
     def encode(self, prompt: Chat | str, request: Request) -> EncodedPrompt:
-        text = self._write(prompt, request)
+        text, prefill = self._write(prompt, request)
         self._tokenizer.check_fits(text, self._context_length)
         media = decode_media(request.media, self._config.limits)
         if not self._takes_video and any(item.modality == "video" for item in media):
@@ -42,11 +49,11 @@ class PromptEncoder:
         bos = self._tokenizer.hf.bos_token
         if token_ids[:1] == [self._tokenizer.hf.bos_token_id]:
             text = bos + text.removeprefix(bos)
-        return EncodedPrompt(token_ids, make_cuts_invisible(text), media)
+        return EncodedPrompt(token_ids, make_cuts_invisible(text), media, prefill)
 
     def tokenize(self, prompt: Chat | str, request: Request) -> list[int]:
         """The ids of the prompt's text, whether or not they fit the context."""
-        text = self._write(prompt, replace(request, media=()))
+        text, _ = self._write(prompt, replace(request, media=()))
         self._config.limits.check("max_text_chars", len(text), "characters")
         return self._tokenize(prompt, text)
 
@@ -57,13 +64,13 @@ class PromptEncoder:
         pieces = (self._tokenizer.encode(p, add_special_tokens=False) for p in split_at_cuts(text))
         return [token_id for piece in pieces for token_id in piece]
 
-    def _write(self, prompt: Chat | str, request: Request) -> str:
+    def _write(self, prompt: Chat | str, request: Request) -> Rendered:
         items: list[Modality] = [item.modality for item in request.media]
         placeholders: Mapping[Modality, str] = {
             kind: self._placeholder(kind) for kind in set(items)
         }
         if isinstance(prompt, str):
-            return place_in_text(prompt, items, placeholders) if items else prompt
+            return Rendered(place_in_text(prompt, items, placeholders) if items else prompt)
         if self._template is None:
             raise InvalidRequest(
                 f"{self._config.name} has no chat template; supply one with the option "
@@ -75,7 +82,12 @@ class PromptEncoder:
         if items:
             messages = place_in_messages(messages, items, placeholders)
             messages = messages if self._takes_video else mark_videos(messages)
-        return self._template.render(replace(prompt, messages=messages), request.active_tools)
+        return self._template.render_prompt(
+            replace(prompt, messages=messages),
+            request.active_tools,
+            continue_final_message=request.continue_final_message,
+            add_generation_prompt=request.add_generation_prompt,
+        )
 
     def _placeholder(self, modality: Modality) -> str:
         if modality == "video" and not self._takes_video:

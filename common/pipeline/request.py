@@ -31,6 +31,10 @@ class Request:
     """The core adds the model's own end-of-sequence ids to its `stop_token_ids`."""
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     n: int = 1
+    continue_final_message: bool = False
+    """The output continues the last message, where it would otherwise begin a new turn."""
+    add_generation_prompt: bool = True
+    """End the prompt with the start of an assistant turn. A continued message needs none."""
     stop: Sequence[str] = ()
     include_stop: bool = False
     ignore_eos: bool = False
