@@ -28,12 +28,15 @@ class TokenInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._token = token
         # On the wire every kind of RPC is a pair of streams, so this one handler refuses them all.
-        self._refusal = grpc.stream_stream_rpc_method_handler(_refuse)
+        self._refusal: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(
+            _refuse
+        )
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        header = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
+        header = metadata.get("authorization", "")
         is_exempt = handler_call_details.method.startswith(EXEMPT_PREFIX)
         if is_exempt or is_authorized(header, self._token):
             return await continuation(handler_call_details)

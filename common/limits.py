@@ -32,7 +32,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Self:
-        values = {}
+        values: dict[str, int] = {}
         for name in cls.__struct_fields__:
             variable = f"ENGINEBAY_{name.upper()}"
             if text := environ.get(variable):

@@ -52,7 +52,7 @@ def _place_system(messages: Sequence[Message], traits: TemplateTraits) -> Sequen
 
 def _link_results(messages: Sequence[Message], traits: TemplateTraits) -> list[Message]:
     """Give each call an id that the template accepts, and each result its call's id and name."""
-    linked = []
+    linked: list[Message] = []
     numbers = itertools.count()
     unanswered: dict[str, list[PastCall]] = {}
     for message in messages:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..engine import Modality
 from ..errors import InvalidRequest
+from ..json_types import is_dict, is_list
 
 Tool = Mapping[str, Any]
 """OpenAI's `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
@@ -51,17 +52,17 @@ class Message:
 @dataclass(frozen=True, slots=True)
 class Chat:
     messages: Sequence[Message]
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    variables: Mapping[str, Any] = field(default_factory=dict[str, Any])
     """For the template, such as `enable_thinking`. They come from the client."""
 
 
 def read_tools(value: Any, source: str) -> tuple[Tool, ...]:
     """Check a decoded list of tools. Templates expect each to have a parameter schema."""
-    tools = []
+    tools: list[Tool] = []
     for index, (tool, function) in enumerate(_functions(value, source)):
         parameters = function.get("parameters")
         if parameters is None:
-            function = function | {"parameters": {"type": "object", "properties": {}}}
+            function = function | {"parameters": {"type": "object", "properties": dict[str, Any]()}}
         elif not isinstance(parameters, dict):
             raise InvalidRequest(f"{source}[{index}].function.parameters must be a JSON Schema")
         tools.append(tool | {"function": function})
@@ -70,26 +71,27 @@ def read_tools(value: Any, source: str) -> tuple[Tool, ...]:
 
 def read_past_calls(value: Any, source: str) -> tuple[PastCall, ...]:
     """Check an assistant message's decoded `tool_calls`."""
-    calls = []
+    calls: list[PastCall] = []
     for index, (call, function) in enumerate(_functions(value, source)):
         arguments = function.get("arguments") or ""
-        if not isinstance(arguments, str | dict):
+        if not (isinstance(arguments, str) or is_dict(arguments)):
             raise InvalidRequest(f"{source}[{index}].function.arguments must be a JSON string")
         calls.append(PastCall(str(call.get("id") or ""), function["name"], arguments))
     return tuple(calls)
 
 
 def _functions(value: Any, source: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    if not isinstance(value, list | None):
+    if value is None:
+        return []
+    if not is_list(value):
         raise InvalidRequest(f"{source} must be a JSON array")
-    pairs = []
-    for index, entry in enumerate(value or ()):
-        match entry:
-            case {"function": {"name": str(name)}} if name:
-                pairs.append((entry, entry["function"]))
-            case _:
-                raise InvalidRequest(
-                    f'{source}[{index}] must look like {{"type": "function", '
-                    '"function": {"name": ...}}'
-                )
+    pairs: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    for index, entry in enumerate(value):
+        function = entry.get("function") if is_dict(entry) else None
+        if not (is_dict(function) and isinstance(function.get("name"), str) and function["name"]):
+            raise InvalidRequest(
+                f'{source}[{index}] must look like {{"type": "function", '
+                '"function": {"name": ...}}'
+            )
+        pairs.append((entry, function))
     return pairs

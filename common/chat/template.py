@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.checkpoint import read_json
 from ..engine import Modality
 from ..errors import InvalidRequest
 from ..parsing import choose_formats
@@ -14,24 +13,19 @@ from .messages import Chat, Message, Tool
 from .prefill import Rendered, continue_message
 from .probe import probe_dialect, probe_placeholder, probe_shows_tools
 from .sandbox import GLOBAL_NAMES, compile_template
+from .source import ChatTemplateSource, read_template, split_template
 
 log = logging.getLogger(__name__)
 
-ChatTemplateSource = str | Mapping[str, str]
-"""One template, or the "default" and "tool_use" ones."""
-
 
 def find_template(folder: str, hf_tokenizer: Any) -> ChatTemplateSource | None:
-    """A processor's template comes first, as the tokenizer's may know nothing of media."""
-    stored = read_json(Path(folder, "chat_template.json")) or {}
-    return stored.get("chat_template") or hf_tokenizer.chat_template
+    """The template in the checkpoint's files, or else one that a tokenizer's own code supplies."""
+    return read_template(Path(folder)) or hf_tokenizer.chat_template
 
 
 class ChatTemplate:
     def __init__(self, source: ChatTemplateSource, special_tokens: Mapping[str, Any]) -> None:
-        named = {"default": source} if isinstance(source, str) else source
-        plain = named.get("default") or next(iter(named.values()))
-        self.source = named.get("tool_use", plain)
+        plain, self.source = split_template(source)
         """The template that handles tools, from which the output's formats are detected."""
         self._plain = compile_template(plain)
         self._with_tools = self._plain if plain is self.source else compile_template(self.source)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LoadError
+from ..json_types import is_dict
 from .schema import Checkpoint, Pooling, PoolingMode, Task, merge_text_config
 
 # Tried in order, as a part of LocalAI's `type:` and then of the checkpoint's architecture.
@@ -61,14 +62,14 @@ def check_type(model_type: str) -> None:
 
 
 def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None) -> Checkpoint:
-    config = read_json(folder / "config.json") or read_json(folder / "params.json")
-    if not isinstance(config, dict):
+    config = read_object(folder / "config.json") or read_object(folder / "params.json")
+    if not config:
         raise LoadError(f"{folder} has no config.json; the model must be a transformers checkpoint")
-    architecture = (config.get("architectures") or [""])[0]
+    architecture: str = (config.get("architectures") or [""])[0]
     check_type(architecture)
-    pipeline = read_json(folder / "config_sentence_transformers.json") or {}
+    pipeline = read_object(folder / "config_sentence_transformers.json")
     check_type(pipeline.get("model_type") or "")
-    listed = read_json(folder / "modules.json") or []
+    listed: list[dict[str, str]] = read_json(folder / "modules.json") or []
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
     text_config = merge_text_config(config)
     if "Pooling" in modules:
@@ -76,13 +77,13 @@ def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None
     else:
         inferred = _task_of_architecture(architecture, config.get("auto_map") or {})
     task = task or TASKS_BY_TYPE.get(model_type) or _task_of_class(model_type) or inferred
-    encoder = read_json(folder / "sentence_bert_config.json") or {}
+    encoder = read_object(folder / "sentence_bert_config.json")
     if task != "generate" and "message" in (encoder.get("modality_config") or {}):
         raise LoadError(
             f"{folder} wraps each text in a chat template before it embeds or ranks it, which "
             "Enginebay does not do; keep this model on one of LocalAI's own backends"
         )
-    generation_config = read_json(folder / "generation_config.json") or {}
+    generation_config = read_object(folder / "generation_config.json")
     return Checkpoint(
         path=str(folder),
         hf_config=config,
@@ -103,6 +104,18 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise LoadError(f"{path} is not valid JSON ({error}); download it again") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, which is empty if there is no such file."""
+    value = read_json(path)
+    if value and not is_dict(value):
+        raise LoadError(f"{path} must hold a JSON object; download it again")
+    return value or {}
+
+
+def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    return config.get(key) or {}
 
 
 def _task_of_class(name: str) -> Task | None:
@@ -131,10 +144,10 @@ def _read_window(config: dict[str, Any]) -> int | None:
 def _read_pooling(
     folder: Path, config: dict[str, Any], pipeline: dict[str, Any], modules: dict[str, str]
 ) -> Pooling:
-    encoder = read_json(folder / "sentence_bert_config.json") or {}
-    prompt = (pipeline.get("prompts") or {}).get(pipeline.get("default_prompt_name")) or ""
+    encoder = read_object(folder / "sentence_bert_config.json")
+    prompt = _section(pipeline, "prompts").get(pipeline.get("default_prompt_name", "")) or ""
     has_pooling = "Pooling" in modules
-    pooling = (has_pooling and read_json(folder / modules["Pooling"] / "config.json")) or {}
+    pooling = read_object(folder / modules["Pooling"] / "config.json") if has_pooling else {}
     skips_prompt = prompt and not pooling.get("include_prompt", True)
     others = modules.keys() - {"Transformer", "Pooling", "Normalize"}
     return Pooling(
@@ -147,7 +160,7 @@ def _read_pooling(
         truncate_dim=pipeline.get("truncate_dim"),
         # Each generation of sentence-transformers wrote it somewhere else.
         activation=pipeline.get("activation_fn")
-        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or _section(config, "sentence_transformers").get("activation_fn")
         or config.get("sbert_ce_default_activation_function"),
     )
 

@@ -54,7 +54,7 @@ TUNING_KEYS = {
 
 def select_engine_args(config: ModelConfig, accepted: Collection[str]) -> dict[str, Any]:
     """The arguments that the running engine takes. Each other one warns or fails the load."""
-    selected = {}
+    selected: dict[str, Any] = {}
     for key, value in config.engine_args.items():
         owners = [engine for engine, keys in TUNING_KEYS.items() if key in keys.split()]
         if key in accepted:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download  # pyright: ignore[reportUnknownVariableType]
 from tqdm.auto import tqdm
 
 from ..errors import LoadError
@@ -88,7 +88,7 @@ class _LoggedProgress(tqdm):
         # The hub keeps one bar for the bytes on the wire, and one for those written.
         self._is_shown = kwargs.get("unit") == "B" and kwargs.get("desc") != "Downloading bytes"
         self._logged_at, self._logged_mb = time.monotonic(), 0
-        super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
+        super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})  # pyright: ignore[reportUnknownMemberType]
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         is_due = time.monotonic() - self._logged_at >= PROGRESS_INTERVAL or self.n == self.total

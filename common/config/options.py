@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ..errors import LoadError
+from ..json_types import is_dict
 from ..limits import Limits
 from .schema import ModelSpec, Options, Settings
 
@@ -102,10 +103,10 @@ def read_value(text: str) -> Any:
 
 def read_engine_args(text: str, source: str) -> dict[str, Any]:
     try:
-        args = json.loads(text) if text.strip() else {}
+        args = json.loads(text.strip() or "{}")
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{source} is not valid JSON: {error}") from None
-    if not isinstance(args, dict):
+    if not is_dict(args):
         raise LoadError(f'{source} must be a JSON object, such as {{"max_num_seqs": 64}}')
     return args
 

@@ -10,6 +10,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ..errors import InvalidRequest
+from ..json_types import is_dict
 from ..parsing import Formats, ToolFormat
 from ..parsing.syntax import for_prompt
 from ..text.vocabulary import backend_of, build_vocabulary
@@ -147,8 +148,8 @@ def _offered(functions: Sequence[Mapping[str, Any]], choice: ToolChoice) -> dict
 
 
 def _keys_only(parameters: Any) -> Any:
-    properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
-    return {"properties": dict.fromkeys(properties, True)} if isinstance(properties, dict) else {}
+    properties = parameters.get("properties") if is_dict(parameters) else None
+    return {"properties": dict.fromkeys(properties, True)} if is_dict(properties) else {}
 
 
 def _vocabulary(hf_tokenizer: Any, eos_token_ids: list[int]) -> tuple[LLTokenizer, SpecialTokens]:

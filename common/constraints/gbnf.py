@@ -81,7 +81,9 @@ class Gbnf:
     def _unrolled(self, name: str, body: Node) -> Node:
         """Turns recursion at either end into repetition, which can be part of a lexeme."""
         itself = self.node("rule", text=name)
-        before, bases, after = [], [], []
+        before: list[Node] = []
+        bases: list[Node] = []
+        after: list[Node] = []
         for option in self._options(body):
             items = option.children if option.kind == "sequence" else (option,)
             if items[-1:] == (itself,):
@@ -117,7 +119,7 @@ class Gbnf:
         return self.node("choice", *options)
 
     def _sequence(self, depth: int) -> Node:
-        items = []
+        items: list[Node] = []
         while self._peek() not in ("", "|", ")") and not _HEAD.match(self._source, self._position):
             item = self._item(depth)
             while bounds := self._bounds():
@@ -171,7 +173,8 @@ class Gbnf:
         if any(low > high for low, high in ranges):
             self._fail("a range in a character class runs backwards")
         if negated:
-            gaps, start = [], 0
+            gaps: list[tuple[int, int]] = []
+            start = 0
             for low, high in [*ranges, (sys.maxunicode + 1, 0)]:
                 if low > start:
                     gaps.append((start, low - 1))

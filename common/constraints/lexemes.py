@@ -154,7 +154,7 @@ class _Translator:
             for bit in _bits(self._shapes[node].first):
                 twice[bit] |= once[bit] & before
                 once[bit] |= before
-        unsafe = set()
+        unsafe: set[Node] = set()
         for node, (before, after) in lexemes.items():
             if node.kind == "class" or (node.kind == "text" and len(node.text) == 1):
                 continue
@@ -177,7 +177,7 @@ class _Translator:
             return self._write(children[0], in_lexeme)
         if (name := self._names.get((node, in_lexeme))) is None:
             name = self._names[node, in_lexeme] = self._grammar.reserve("T" if in_lexeme else "r")
-            parts = []
+            parts: list[Expr] = []
             for child in children:
                 parts.append(self._write(child, in_lexeme))
             if node.kind == "repeat":
@@ -198,7 +198,7 @@ def _bits(mask: int) -> list[int]:
 
 
 def _class(node: Node) -> Expr:
-    ranges = []
+    ranges: list[str] = []
     for low, high in node.ranges:  # surrogates are not characters, and may not bound a range
         low = 0xE000 if 0xD800 <= low <= 0xDFFF else low
         high = 0xD7FF if 0xD800 <= high <= 0xDFFF else high

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..errors import InvalidRequest
+from ..json_types import is_dict
 
 Mode = Literal["auto", "none", "required", "named"]
 
@@ -46,9 +47,9 @@ class ToolChoice:
                     choice = json.loads(choice)
                 except (ValueError, RecursionError):
                     break
-        if isinstance(choice, Mapping):
+        if is_dict(choice):
             kind, function = choice.get("type"), choice.get("function")
-            name = (function if isinstance(function, Mapping) else choice).get("name")
+            name = (function if is_dict(function) else choice).get("name")
             if kind in ("function", "tool") and name and isinstance(name, str):
                 return cls("named", name)
             choice = kind or choice

@@ -1,10 +1,11 @@
 """JSON Schema, as far as grammars need to look inside one. llguidance does the rest."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import InvalidRequest
+from ..json_types import is_dict, is_list
 from ..parsing.schema import allowed_types, resolve
 from ..text.json_input import json_depth
 
@@ -50,22 +51,24 @@ def check_nesting(value: Any, what: str) -> None:
 def as_schema(value: Any) -> Schema:
     if value is False:
         raise InvalidRequest("the schema `false` allows no value")
-    if value is not True and not isinstance(value, Mapping):
+    if value is True:
+        return {}
+    if not is_dict(value):
         raise InvalidRequest(f"a JSON Schema must be an object, not {json.dumps(value)[:40]}")
-    return {} if value is True else dict(value)
+    return dict(value)
 
 
 def _rewrite(schema: Any, edit: Callable[[Schema], Schema]) -> Any:
     """Applies `edit` to a schema and every schema in it, but not to data such as an `enum`."""
-    if isinstance(schema, list):
+    if is_list(schema):
         return [_rewrite(item, edit) for item in schema]
-    if not isinstance(schema, Mapping):
+    if not is_dict(schema):
         return schema
     result = edit(dict(schema))
     for keyword, value in result.items():
         if keyword in _SUBSCHEMAS:
             result[keyword] = _rewrite(value, edit)
-        elif keyword in _SCHEMA_MAPS and isinstance(value, Mapping):
+        elif keyword in _SCHEMA_MAPS and is_dict(value):
             result[keyword] = {key: _rewrite(item, edit) for key, item in value.items()}
     return result
 
@@ -110,9 +113,9 @@ def _check_reference_depth(schema: Schema) -> None:
     heights: dict[int, int] = {}
 
     def height(node: Any, depth: int) -> int:
-        if isinstance(node, dict | list) and id(node) not in heights and depth <= _MAX_DEPTH:
+        if (is_dict(node) or is_list(node)) and id(node) not in heights and depth <= _MAX_DEPTH:
             heights[id(node)] = 0
-            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            for key, child in node.items() if is_dict(node) else enumerate(node):
                 target = resolve(schema, child) if key == "$ref" else None
                 heights[id(node)] = max(heights[id(node)], 1 + height(target or child, depth + 1))
         if depth + heights.get(id(node), 0) > _MAX_DEPTH:
@@ -132,7 +135,7 @@ def rules_of(branch: Schema) -> set[str]:
 
 def branches(schema: Any, root: Any) -> list[Schema]:
     """A schema as alternatives that each have one type, and no reference or union at the top."""
-    found = []
+    found: list[Schema] = []
     for flat in _flatten(schema, root, iter(range(_MAX_BRANCHES))):
         types = allowed_types(flat, root)
         types -= {"integer"} if "number" in types else set()
@@ -163,7 +166,7 @@ def _flatten(schema: Any, root: Any, budget: Any) -> list[Schema]:
 
 
 def _distinct_constants(options: list[Any]) -> bool:
-    constants = {json.dumps(o["const"]) for o in options if isinstance(o, Mapping) and "const" in o}
+    constants = {json.dumps(o["const"]) for o in options if is_dict(o) and "const" in o}
     return len(constants) == len(options)
 
 

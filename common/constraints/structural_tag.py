@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidRequest
+from ..json_types import is_dict
 from ..parsing import TOOL_FORMATS
 from ..parsing.syntax import Arguments
 from . import lexemes, schemas
@@ -108,9 +109,10 @@ class _Translator:
 
     def _tag(self, tag: Format, already_written: str = "") -> Expr:
         begin, end, sequence = tag["begin"], tag["end"], self._grammar.sequence
-        is_token = isinstance(begin, Mapping)
-        begin = self._token(begin["token"]) if is_token else begin.removeprefix(already_written)
-        if isinstance(end, Mapping):
+        begin = (
+            self._token(begin["token"]) if is_dict(begin) else begin.removeprefix(already_written)
+        )
+        if is_dict(end):
             return sequence(begin, self.write(tag["content"]), self._token(end["token"]))
         ends = [end] if isinstance(end, str) else end
         if tag["content"].get("style", "json") != "json":
@@ -118,7 +120,7 @@ class _Translator:
         return sequence(begin, self.write(tag["content"], ends if any(ends) else ()))
 
     def _sequence(self, elements: list[Format], ends: Sequence[str]) -> Expr:
-        parts = []
+        parts: list[Expr] = []
         while len(elements) > 1:
             element, stop = elements.pop(0), ""
             if element["type"] in _FREE_TEXT:
@@ -143,7 +145,7 @@ class _Translator:
         grammar, triggers = self._grammar, [trigger for trigger in node["triggers"] if trigger]
         without = [*triggers, *node.get("excludes", []), *ends]
         text = grammar.text([marker for marker in without if marker])
-        options = []
+        options: list[str] = []
         for tag in node["tags"]:
             matching = [trigger for trigger in triggers if tag["begin"].startswith(trigger)]
             if not matching:

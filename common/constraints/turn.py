@@ -139,7 +139,7 @@ def _channels(grammar: LarkWriter, turn: Turn) -> Expr:
         header = f"<|channel|>{channel}<|message|>"
         return optional(grammar.sequence(header, grammar.through(text, "<|end|>"), _NEXT_MESSAGE))
 
-    endings = []
+    endings: list[Expr] = []
     if turn.mode in ("auto", "none") or not turn.tool_format:
         answer = _constrained(grammar, turn.constraint) if turn.constraint else text
         endings.append(grammar.sequence("<|channel|>final<|message|>", answer))

@@ -7,9 +7,10 @@ import io
 import re
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..engine import Media
@@ -117,7 +118,7 @@ class MediaDecoder:
         # Every frame is decoded to reach the wanted ones, and a still scene takes next to no bytes.
         self._limits.check("max_video_pixels", total * width * height, "pixels in all frames")
         wanted = set(np.linspace(0, total - 1, count).round().astype(int).tolist())
-        frames = []
+        frames: list[NDArray[Any]] = []
         with self._open(file, "video") as container:
             for index, frame in enumerate(container.decode(video=0)):
                 if (size := frame.width * frame.height) > width * height:  # It grew midway.
@@ -134,7 +135,7 @@ class MediaDecoder:
         import av
 
         resampler = av.AudioResampler(format="s16", layout="mono", rate=AUDIO_RATE)
-        pieces = []
+        pieces: list[NDArray[Any]] = []
         with self._open(file, "audio") as container:
             for frame in container.decode(audio=0):
                 # Counted first: at a rate of a few hertz, one small frame resamples to gigabytes.
@@ -153,7 +154,7 @@ class MediaDecoder:
         file.seek(0)
         container = av.open(file, "r", options=guard, container_options=CONTAINER_OPTIONS)
         streams = [stream for stream in container.streams if stream.type == kind]
-        if not streams or streams[0].codec_context is None:
+        if not streams or not streams[0].codec_context:
             container.close()
             raise ValueError(f"it has no {kind} stream in a known codec")
         streams[0].codec_context.options = guard

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
+from ..json_types import is_dict
 from .json_values import Broken, CutOff, Faults, encodable, escape, is_object, loads, read_value
 from .literals import LiteralReader
 from .scanner import MAX_WORD, Markers, Reader, Scanner
@@ -29,7 +30,7 @@ class Tools:
         self.parameters: dict[str, Any] = {
             function["name"]: function.get("parameters")
             for function in functions
-            if isinstance(function, Mapping) and isinstance(function.get("name"), str)
+            if is_dict(function) and isinstance(function.get("name"), str)
         }
         # A name with a space, say, cannot be told from prose, except by knowing it.
         odd = (name for name in self.parameters if name and not _NAME.fullmatch(name))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
+from ..json_types import is_list
 from . import Content, Event, Reasoning
 from .json_values import encodable, is_object
 from .sink import EventSink
@@ -100,10 +101,10 @@ class ResponseTemplateParser:
         return not text.endswith(closers if isinstance(closers, str) else tuple(closers))
 
     def _send_calls(self, value: Any) -> None:
-        calls = []
-        for call in value if isinstance(value, list) else [value]:
+        calls: list[tuple[str, Any, str]] = []
+        for call in value if is_list(value) else [value]:
             function = call.get("function", call)
-            name, arguments = function["name"], function.get("arguments") or {}
+            name, arguments = function["name"], function.get("arguments") or "{}"
             if not isinstance(arguments, str):
                 arguments = json.dumps(arguments, ensure_ascii=False)
             if not (name and name.isprintable() and is_object(arguments)):

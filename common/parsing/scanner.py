@@ -81,7 +81,7 @@ class Scanner:
 
     def _last(self, count: int) -> str:
         """The last `count` characters before the buffer."""
-        pieces = []
+        pieces: list[str] = []
         for piece in reversed(self._past):
             if count <= 0:
                 break

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from ..json_types import is_dict, is_list
 from .json_values import loads
 from .literals import python_to_json
 
@@ -13,7 +14,7 @@ STRING: Types = frozenset({"string"})
 ANY: Types = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _MAX_STEPS = 256  # references can loop, and unions of them can multiply
 
-_TYPE_NAMES = {
+_TYPE_NAMES: dict[type, str] = {
     str: "string",
     bool: "boolean",
     int: "integer",
@@ -24,7 +25,7 @@ _TYPE_NAMES = {
 }
 
 
-def type_of(value: Any) -> str:
+def type_of(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         return "integer"
     return _TYPE_NAMES.get(type(value), "object")
@@ -36,9 +37,9 @@ def resolve(root: Any, reference: Any) -> Any:
         return None
     node = root
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(node, list):
+        if is_list(node):
             node = {str(index): item for index, item in enumerate(node)}
-        if not isinstance(node, Mapping):
+        if not is_dict(node):
             return None
         node = node.get(step.replace("~1", "/").replace("~0", "~"))
     return node
@@ -47,7 +48,7 @@ def resolve(root: Any, reference: Any) -> Any:
 def parameter_types(parameters: Any, key: str) -> Types:
     """A parameter that the schema does not name is a string."""
     found = [allowed_types(schema, parameters) for schema in _declarations(parameters, key)]
-    return frozenset().union(*found) or STRING
+    return frozenset[str]().union(*found) or STRING
 
 
 def _declarations(root: Any, key: str) -> Iterator[Any]:
@@ -55,8 +56,8 @@ def _declarations(root: Any, key: str) -> Iterator[Any]:
     for _ in range(_MAX_STEPS):
         if not pending:
             return
-        if isinstance(node := pending.pop(), Mapping):
-            if isinstance(properties := node.get("properties"), Mapping) and key in properties:
+        if is_dict(node := pending.pop()):
+            if is_dict(properties := node.get("properties")) and key in properties:
                 yield properties[key]
             if "$ref" in node:
                 pending.append(resolve(root, node["$ref"]))
@@ -70,7 +71,7 @@ def allowed_types(schema: Any, root: Any) -> Types:
     def visit(node: Any, inside: tuple[int, ...]) -> Types:
         if id(node) in inside:
             return frozenset()
-        if not isinstance(node, Mapping) or next(steps, None) is None:
+        if not is_dict(node) or next(steps, None) is None:
             return ANY
         inside = (*inside, id(node))
         types = _own_types(node)
@@ -80,7 +81,7 @@ def allowed_types(schema: Any, root: Any) -> Types:
             types &= visit(part, inside)
         for keyword in ("anyOf", "oneOf"):
             if options := _list(node.get(keyword)):
-                types &= frozenset().union(*[visit(option, inside) for option in options])
+                types &= frozenset[str]().union(*[visit(option, inside) for option in options])
         return types | {"null"} if node.get("nullable") is True else types
 
     return visit(schema, ())
@@ -97,7 +98,7 @@ def _own_types(node: Mapping[str, Any]) -> Types:
 
 
 def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
+    return value if is_list(value) else []
 
 
 def typed_json(text: str, types: Types) -> str | None:

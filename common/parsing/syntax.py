@@ -11,7 +11,7 @@ is; the parser lets blank space vary around every marker. Placeholders:
 import re
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,7 +140,7 @@ def _with_suffix(part: Any, suffix: str) -> Any:
     if isinstance(part, str):
         return part.replace("{suffix}", suffix)
     if isinstance(part, tuple):
-        return tuple(_with_suffix(item, suffix) for item in part)
+        return tuple(_with_suffix(item, suffix) for item in cast(tuple[Any, ...], part))
     if is_dataclass(part) and not isinstance(part, type):
         filled = {f.name: _with_suffix(getattr(part, f.name), suffix) for f in fields(part)}
         return replace(part, **filled)

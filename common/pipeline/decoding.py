@@ -67,7 +67,7 @@ class SequenceDecoder:
         self, token_ids: list[int], detokenizer: Detokenizer, stops: StopMatcher
     ) -> tuple[str, int]:
         """Token by token, so that text and counts do not depend on how steps were merged."""
-        pieces = []
+        pieces: list[str] = []
         for count, token_id in enumerate(token_ids, self._num_tokens + 1):
             piece = detokenizer.feed((token_id,))
             pieces.append(piece if count <= self._min_tokens else stops.feed(piece))

@@ -1,7 +1,7 @@
 """A loaded model: the one entry point that every service calls."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, contextmanager
 
 from ..config.schema import ModelConfig
@@ -42,7 +42,7 @@ class Model:
                     yield output
 
     @contextmanager
-    def admit(self, id: str, kind: str, num_sequences: int = 1) -> Iterator[RequestRecord]:
+    def admit(self, id: str, kind: str, num_sequences: int = 1) -> Generator[RequestRecord]:
         """Hold a place among the open requests, and log the request when it ends."""
         with RequestRecord(id, kind, self.totals, num_sequences) as record:
             limit = self.config.limits.max_requests

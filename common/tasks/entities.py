@@ -56,7 +56,7 @@ async def find_entities(model: Model, text: str, threshold: float = 0.0) -> list
             return Tagged(start, logits.argmax(axis=1), best)
 
         windows = await map_bounded(tag, window_starts(len(token_ids), room))
-        names = model.config.checkpoint.hf_config.get("id2label") or {}
+        names: dict[str, str] = model.config.checkpoint.hf_config.get("id2label") or {}
         labels = {int(id): name for id, name in names.items()}
         entities = await asyncio.to_thread(read_entities, text, spans, windows, labels)
     return [entity for entity in entities if entity.score >= threshold]
@@ -76,7 +76,7 @@ def read_entities(
     tags = [names.get(label) or f"LABEL_{label}" for label in labels.tolist()]
     data = np.frombuffer(text.encode(), np.uint8)
     byte_offsets = np.append(np.flatnonzero((data & 0xC0) != 0x80), len(data))
-    entities = []
+    entities: list[Entity] = []
     for first, stop in _runs(tags):
         if (group := tags[first].split("-", 1)[-1]) != OUTSIDE:
             start, end = spans[first, 0], spans[stop - 1, 1]

@@ -45,7 +45,8 @@ async def score(model: Model, prompt: str, candidates: Sequence[str]) -> list[Sc
             return info.logprobs or []
 
         # One candidate goes alone, and leaves the prompt in the prefix cache for the others.
-        remaining, scored = iter(candidates), []
+        remaining = iter(candidates)
+        scored: list[list[TokenLogprob]] = []
         for candidate in remaining:
             scored.append(await run(candidate))
             if scored[-1]:

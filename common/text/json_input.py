@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from ..errors import InvalidRequest
+from ..json_types import is_dict
 from ..limits import Limits
 
 
@@ -25,10 +26,11 @@ def read_json(text: str | bytes, field: str, limits: Limits, kind: Any = Any) ->
 
 
 def json_depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [node for node in level if isinstance(node, dict | list)]:
+    """How many levels of objects and arrays `value` has. It does not recurse."""
+    depth = 0
+    level: list[Any] = [value]
+    # Exact types, as a decoder gives them: this loop sees every value of every request.
+    while level := [node for node in level if type(node) in (dict, list)]:
         depth += 1
-        level = [
-            child for node in level for child in (node.values() if isinstance(node, dict) else node)
-        ]
+        level = [child for node in level for child in (node.values() if is_dict(node) else node)]
     return depth

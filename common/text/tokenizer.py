@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from ..engine.context import prompt_too_long
 from ..errors import LoadError
@@ -47,11 +47,11 @@ class Tokenizer:
     def load(cls, path: str, *, trust_remote_code: bool = False) -> Self:
         from transformers import AutoTokenizer
 
-        if trust_remote_code and sys.modules.get("torch", ...) is None:
+        if trust_remote_code and not sys.modules.get("torch", True):
             del sys.modules["torch"]  # A server hides torch, but a checkpoint's code may need it.
         try:
             # Some engines install mistral-common, whose tokenizer would then take over.
-            hf = AutoTokenizer.from_pretrained(
+            hf: Any = cast(Any, AutoTokenizer).from_pretrained(
                 path, trust_remote_code=trust_remote_code, mistral_format=False
             )
         except Exception as error:  # Its loaders raise every kind of exception.

@@ -17,17 +17,15 @@ def build_vocabulary(
 
     A model can have more logits than its tokenizer has tokens, or fewer. Masks cover both.
     """
-    if isinstance(tokenizer, str):
-        tokenizer = Tokenizer.from_str(tokenizer)
-    elif tokenizer.padding or tokenizer.truncation:
-        tokenizer = copy(tokenizer)
-    # llguidance tokenizes the text that a grammar forces, which must be neither padded nor cut.
-    if tokenizer.padding or tokenizer.truncation:
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-    size = max(num_logits, max(tokenizer.get_vocab().values()) + 1)
+    source: Any = Tokenizer.from_str(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    if source.padding or source.truncation:
+        # llguidance tokenizes the text that a grammar forces, which must not be padded or cut.
+        source = copy(source)
+        source.no_padding()
+        source.no_truncation()
+    size = max(num_logits, max(source.get_vocab().values()) + 1)
     try:
-        return LLTokenizer(tokenizer.to_str(), size, list(eos_token_ids) or None)
+        return LLTokenizer(source.to_str(), size, list(eos_token_ids) or None)
     except ValueError as error:
         raise Unsupported(
             f"this model's tokenizer does not support constrained decoding: {error}"

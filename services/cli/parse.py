@@ -1,15 +1,17 @@
 """`enginebay parse`: the output parser on its own, from JSON lines to JSON lines."""
 
+import io
 import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
+from ...common.chat.source import read_template, split_template
+from ...common.errors import LoadError
 from ...common.parsing import (
     CallEnd,
     Formats,
@@ -20,12 +22,6 @@ from ...common.parsing import (
 from ...common.parsing.json_values import encodable
 
 _OPTIONS = ("tool_format", "reasoning_format", "tool_parser", "reasoning_parser")
-_TEMPLATE_FILES = (
-    "additional_chat_templates/tool_use.jinja",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer_config.json",
-)
 
 
 def parse(
@@ -48,9 +44,9 @@ def parse(
     failed = False
     for number, line in enumerate(_lines(file), start=1):
         try:
-            if not (text := line.decode("utf-8-sig").strip()):
+            if not line:
                 continue
-            case = _Case.read(text)
+            case = _Case.read(line)
         except (ValueError, RecursionError) as error:
             typer.echo(f"line {number}: {_explain(error)}", err=True)
             failed = True
@@ -63,16 +59,22 @@ def parse(
 
 
 def _lines(file: typer.FileBinaryRead) -> Iterator[bytes]:
-    for line in file:
-        if line.startswith((b"\xff\xfe", b"\xfe\xff")):  # what PowerShell's `>` writes
-            line = (line + file.read()).decode("utf-16", errors="replace").encode()
-        yield from line.splitlines()
+    """Each line, stripped, for `json.loads`. The file may be in any encoding that JSON allows."""
+    reader = cast(io.BufferedReader, file)
+    encoding = json.detect_encoding(reader.peek(4))
+    try:
+        # Bytes that are not text pass through, so that they fail their own line and no other.
+        for line in io.TextIOWrapper(reader, encoding, errors="surrogateescape"):
+            yield line.strip().encode(errors="surrogateescape")
+    except UnicodeError as error:
+        typer.echo(f"the rest of the input is {_explain(error)}", err=True)
+        raise typer.Exit(1) from None
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON at column {error.colno} ({error.msg}); put one object on each line"
-    if isinstance(error, UnicodeDecodeError):
+    if isinstance(error, UnicodeError):
         return "not UTF-8 text; save the file as UTF-8"
     return str(error)
 
@@ -85,7 +87,7 @@ class _Case:
     options: tuple[str | None, ...]
 
     @classmethod
-    def read(cls, line: str) -> "_Case":
+    def read(cls, line: bytes) -> "_Case":
         fields = json.loads(line)
         if not isinstance(fields, dict) or not isinstance(fields.get("output"), str):
             raise ValueError('expected a JSON object whose "output" is a string')
@@ -127,31 +129,17 @@ def _run(case: _Case, formats: Formats, chunk: int) -> dict[str, Any]:
 
 
 def _chat_template(model: str) -> str:
-    """Reads the template's source by itself, as importing transformers takes seconds."""
+    """The template from which `serve` would detect this model's formats."""
+    from ...common.config.hub import locate
+
     try:
-        for path in _template_files(model):
-            text = path.read_text("utf-8-sig")
-            template = json.loads(text).get("chat_template") if path.suffix == ".json" else text
-            if isinstance(template, list):
-                named = {entry["name"]: entry["template"] for entry in template}
-                template = named.get("tool_use") or named.get("default")
-            if template:
-                return template
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        message = f"{model} is not a model's folder or a hub id that can be read: {cause}"
-        raise typer.BadParameter(message, param_hint="--model") from None
-    message = f"{model} has no chat template; give tool_parser and reasoning_parser on each line"
-    raise typer.BadParameter(message, param_hint="--model")
-
-
-def _template_files(model: str) -> Iterator[Path]:
-    folder = Path(model)
-    if not folder.is_dir():
-        from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-        if isinstance(cached := try_to_load_from_cache(model, "tokenizer_config.json"), str):
-            folder = Path(cached).parent
-        else:
-            folder = Path(snapshot_download(model, allow_patterns=list(_TEMPLATE_FILES)))
-    return (folder / name for name in _TEMPLATE_FILES if (folder / name).is_file())
+        source = read_template(locate(model, weights=False))
+    except (LoadError, OSError) as error:
+        raise typer.BadParameter(str(error), param_hint="--model") from None
+    if not source:
+        message = (
+            f"{model} has no chat template; give tool_parser and reasoning_parser on each line"
+        )
+        raise typer.BadParameter(message, param_hint="--model")
+    _, with_tools = split_template(source)
+    return with_tools
