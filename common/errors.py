@@ -2,6 +2,7 @@
 
 EnginebayError              INTERNAL             500
 ├─ InvalidRequest           INVALID_ARGUMENT     400   the caller's mistake
+│  ├─ SchemaViolation       INVALID_ARGUMENT     400   the output broke an unenforceable rule
 │  └─ Unsupported           INVALID_ARGUMENT     400   fine elsewhere, but not on this engine
 ├─ WrongModel               NOT_FOUND            404
 ├─ Forbidden                PERMISSION_DENIED    403
@@ -10,7 +11,7 @@ EnginebayError              INTERNAL             500
 ├─ LoadError                INVALID_ARGUMENT     500   LoadModel reports it as success=false
 ├─ Interrupted              ABORTED              503   the model was unloaded under the request
 ├─ EngineError              INTERNAL             500   one request failed; the engine lives
-└─ EngineDead               UNAVAILABLE          503   the process is about to exit
+└─ EngineDead               UNAVAILABLE          503   the engine died under the request
 """
 
 from typing import ClassVar
@@ -24,6 +25,10 @@ class EnginebayError(Exception):
 class InvalidRequest(EnginebayError):
     grpc_status = "INVALID_ARGUMENT"
     http_status = 400
+
+
+class SchemaViolation(InvalidRequest):
+    pass
 
 
 class Unsupported(InvalidRequest):
