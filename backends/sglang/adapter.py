@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""The seam on SGLang's tokenizer manager, which talks to its scheduler processes."""
+"""Implements `Engine` on SGLang's tokenizer manager, which talks to its scheduler processes."""
 
 import asyncio
 import itertools
@@ -7,7 +7,6 @@ import signal
 import tempfile
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -32,12 +31,14 @@ from ...common.errors import EnginebayError, EngineDead, EngineError, Unsupporte
 from ..shared.tensors import from_torch, to_torch
 from ..shared.versions import installed_version
 from .errors import from_status
-from .generation import Penalties
-from .launch import PoolInput, launch
+from .launch import launch
+from .logit_processor import Penalties
 from .media import media_features, media_fields
-from .pooling import PER_TOKEN_PREFIX
+from .patches.guest import PoolInput
+from .patches.pooling import PER_TOKEN_PREFIX
+from .patches.reports import RankReport
 from .sampling import logprob_fields, read_step, sampling_params
-from .scheduler import RankReport, SchedulerMain
+from .scheduler import SchedulerMain
 from .server_args import build_server_args
 
 LIVENESS_INTERVAL = 0.5
@@ -51,7 +52,6 @@ FEATURES = {
         Feature.MIN_TOKENS,
         Feature.BANNED_SEQUENCES,
         Feature.PROMPT_LOGPROBS,
-        Feature.GRAMMAR,
     },
     "embed": {Feature.EMBED, Feature.EMBED_TOKENS},
     "rerank": {Feature.RERANK},
@@ -61,7 +61,7 @@ FEATURES = {
 
 async def start(config: ModelConfig) -> Engine:
     config = replace(config, scratch_dir=config.scratch_dir or tempfile.mkdtemp())
-    main = SchedulerMain(config.checkpoint, Path(config.scratch_dir))
+    main = SchedulerMain(config)
     engine = SGLangEngine(config, launch(build_server_args(config), main), main)
     if Feature.GENERATE in engine.info.features:
         # SGLang reads an adapter at its first use. One that does not fit must fail the load.
@@ -76,10 +76,10 @@ async def start(config: ModelConfig) -> Engine:
 
 class SGLangEngine(Engine):
     def __init__(self, config: ModelConfig, engine: Any, main: SchedulerMain) -> None:
-        self.info = _describe(config, engine.tokenizer_manager, main.read_reports())
+        self.info = _describe(config, engine.tokenizer_manager, main.reports.read_ranks())
         self._engine = engine
         self._manager = engine.tokenizer_manager
-        self._main = main
+        self._reports = main.reports
         # SGLang aborts by prefix, so all ids have one length.
         self._ids = (f"{number:016x}" for number in itertools.count())
 
@@ -187,7 +187,7 @@ class SGLangEngine(Engine):
     def _die(self, cause: str) -> None:
         if self._death.done():
             return
-        failure = self._main.read_failure()
+        failure = self._reports.read_failure()
         self._death.set_result(f"SGLang's scheduler failed: {failure}" if failure else cause)
         # Open requests would wait for ever. End each as the scheduler ends one that it aborts.
         abort = {"type": "abort", "status_code": 500, "message": cause}
@@ -202,6 +202,8 @@ def _describe(config: ModelConfig, manager: Any, ranks: list[RankReport]) -> Eng
     features = FEATURES[config.checkpoint.task].copy()
     if generates:
         features |= media_features(manager)
+        if any(rank.has_grammars for rank in ranks):
+            features.add(Feature.GRAMMAR)
         if config.settings.enable_prompt_embeds and ranks[0].has_embedding_layer:
             features.add(Feature.INPUT_EMBEDDINGS)
         if get_spec().speculative_algorithm:

@@ -4,7 +4,7 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -12,40 +12,11 @@ import av
 import soundfile
 from PIL import Image
 from sglang.srt.environ import envs
-from sglang.srt.multimodal.processors import transformers_auto
 from sglang.srt.runtime_context import get_disagg
 
 from ...common.engine import Feature, Media
 from ...common.errors import Unsupported
-from .patching import around, overrides_only
-
-
-@overrides_only
-class GenericProcessor(transformers_auto.TransformersAutoMultimodalProcessor):
-    """For models on SGLang's transformers fallback, whose own processor drops the settings."""
-
-    def _apply_hf_processor(self, text: str, images: Any = None, videos: None = None) -> Any:
-        return self._processor(
-            text=text,
-            images=images,
-            images_kwargs=dict(self.image_config),
-            add_special_tokens=False,
-            return_tensors="pt",
-        )
-
-
-def correct_processors(model_type: str | None) -> None:
-    transformers_auto.TransformersAutoMultimodalProcessor = GenericProcessor
-    if model_type == "qwen2_5_vl":
-        from sglang.srt.multimodal.processors import qwen_vl
-
-        around(qwen_vl, "_get_processor_video_config")(_with_frame_rate)
-
-
-def _with_frame_rate(get_config: Callable[..., Any], config: Any, metadata: Any) -> Any:
-    """SGLang drops the rate for Qwen2.5-VL, whose positions then assume 24 frames a second."""
-    config = get_config(config, metadata)
-    return None if config is None else config | {"video_metadata": metadata}
+from .patches.processors import GenericProcessor
 
 
 def media_features(manager: Any) -> set[Feature]:

@@ -131,7 +131,7 @@ def _overrides(checkpoint: Checkpoint) -> dict[str, Any]:
         # The seam carries logits, and SGLang would apply the checkpoint's sigmoid.
         overrides["sbert_ce_default_activation_function"] = None
     if checkpoint.task == "classify_tokens":
-        # It has the same weights; `pooling.py` applies its classifier to every token.
+        # It has the same weights; `patches/pooling.py` applies its classifier to every token.
         overrides["architectures"] = ["BertForSequenceClassification"]
     return overrides
 

@@ -41,6 +41,8 @@ def save_vision_model(folder):
         image_token_id=image,
         video_token_id=video,
     )
+    # As in Gemma 3 1B, the tokenizer has a token that the model has no logit for.
+    tokenizer.add_tokens(["<|beyond_the_logits|>"], special_tokens=True)
     processor = transformers.Qwen2_5_VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(),
         video_processor=transformers.Qwen2VLVideoProcessor(),

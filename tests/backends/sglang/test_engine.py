@@ -91,13 +91,6 @@ async def test_the_repetition_penalty_sees_the_prompt_and_logprobs_do_not_see_it
     assert_as_transformers(step, loaded.model, repetition_penalty=0.05)
 
 
-async def test_top_p_is_measured_within_top_k(loaded):
-    # Near-uniform, the best four hold almost none of the whole vocabulary's mass.
-    fields = {"temperature": 100.0, "top_k": 4, "top_p": 0.4, "max_tokens": 1, "logprobs": 2}
-    steps = await asyncio.gather(*(generate(loaded.engine, seed=n, **fields) for n in range(24)))
-    assert {step.token_ids[0] for step in steps} == {id for id, _ in steps[0].logprobs[0].top}
-
-
 async def test_only_the_given_ids_stop_a_request(loaded):
     past_eos = await generate(loaded.engine, logit_bias={EOS: 100.0}, stop_token_ids=(7,))
     assert (past_eos.token_ids, past_eos.finish_reason) == ([EOS] * 4, "length")

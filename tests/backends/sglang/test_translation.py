@@ -2,7 +2,6 @@ import msgspec
 import pytest
 
 from enginebay.backends.sglang.errors import from_status
-from enginebay.backends.sglang.patching import around, overrides_only
 from enginebay.backends.sglang.sampling import (
     PENALTIES_KEY,
     logprob_fields,
@@ -73,16 +72,3 @@ def test_each_side_gets_its_own_number_of_alternatives():
 )
 def test_errors_say_whose_fault_they_are(status, message, kind):
     assert type(from_status(status, message)) is kind
-
-
-def test_a_correction_whose_target_has_moved_fails_by_name():
-    class Upstream:
-        def kept(self):
-            return 1
-
-    around(Upstream, "kept")(lambda original, self: original(self) + 1)
-    assert Upstream().kept() == 2
-    with pytest.raises(ImportError, match="Upstream has no moved"):
-        around(Upstream, "moved")
-    with pytest.raises(ImportError, match="Upstream has no moved"):
-        overrides_only(type("Ours", (Upstream,), {"moved": lambda self: 0}))

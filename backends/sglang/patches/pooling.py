@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""Runs in the scheduler's process, and pools as the checkpoint says.
+"""Embeddings are pooled as the checkpoint says, and a classifier can label every token.
 
 SGLang fixes the pooling by architecture (the first token for BERT) and always normalises.
 """
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from sglang.srt.layers.pooler import CrossEncodingPooler, EmbeddingPoolerOutput, Pooler
 
-from ...common.config.schema import Pooling
-from ..shared.pooling import pool_states
-from .patching import around
+from ....common.config.schema import Pooling
+from ...shared.pooling import pool_states
+from .hooks import around
 
 PER_TOKEN_PREFIX = "tokens-"
 """Starts the id of a request for every token's state: a pooler sees nothing else of a request."""
@@ -19,8 +19,9 @@ PER_TOKEN_PREFIX = "tokens-"
 
 def pool_as(pooling: Pooling) -> None:
     @around(Pooler, "forward")
-    def _(_original: Any, _pooler: Pooler, states: torch.Tensor, batch: Any) -> Any:
-        requests = zip(batch.rids, _by_request(states.float(), batch), strict=True)
+    def _(_: Any, self: Pooler, hidden_states: torch.Tensor, forward_batch: Any) -> Any:
+        states = _by_request(hidden_states.float(), forward_batch)
+        requests = zip(forward_batch.rids, states, strict=True)
         return EmbeddingPoolerOutput(
             [
                 rows if rid.startswith(PER_TOKEN_PREFIX) else pool_states(rows, pooling)
@@ -31,8 +32,10 @@ def pool_as(pooling: Pooling) -> None:
 
 def classify_every_token() -> None:
     @around(CrossEncodingPooler, "forward")
-    def _(_original: Any, pooler: CrossEncodingPooler, states: torch.Tensor, batch: Any) -> Any:
-        return EmbeddingPoolerOutput(_by_request(pooler.classifier(states), batch))
+    def _(
+        _: Any, self: CrossEncodingPooler, hidden_states: torch.Tensor, forward_batch: Any
+    ) -> Any:
+        return EmbeddingPoolerOutput(_by_request(self.classifier(hidden_states), forward_batch))
 
 
 def _by_request(rows: torch.Tensor, batch: Any) -> list[torch.Tensor]:

@@ -1,0 +1,40 @@
+# pyright: reportMissingImports=false
+"""Runs `penalties.py` in the scheduler's process, through SGLang's hook for logit processors."""
+
+import functools
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from sglang.srt.sampling.custom_logit_processor import (
+    CustomLogitProcessor,
+    output_ids_with_uncommitted,
+)
+
+from ...common.engine import Sampling
+from .penalties import Row, apply_penalties
+from .sampling import PENALTIES_KEY
+
+
+class Penalties(CustomLogitProcessor):
+    supports_uncommitted_output_ids = True
+
+    def __call__(self, logits: torch.Tensor, params: list[dict[str, Any]]) -> torch.Tensor:
+        apply_penalties(logits, [_read_row(row) for row in params])
+        return logits
+
+
+def _read_row(params: dict[str, Any]) -> Row:
+    req = params["__req__"]
+    # The ids under input embeddings are filler.
+    prompt = req.origin_input_ids_unpadded if req.positional_embed_overrides is None else ()
+    output = output_ids_with_uncommitted(req, params)
+    return Row(
+        _decode(params[PENALTIES_KEY]), np.array(prompt, np.int64), np.array(output, np.int64)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _decode(text: str) -> Sampling:
+    return msgspec.json.decode(text, type=Sampling)
