@@ -2,6 +2,7 @@
 
 EnginebayError              INTERNAL             500
 ├─ InvalidRequest           INVALID_ARGUMENT     400   the caller's mistake
+│  ├─ PromptTooLong         INVALID_ARGUMENT     400   it does not fit the model's context
 │  ├─ SchemaViolation       INVALID_ARGUMENT     400   the output broke an unenforceable rule
 │  └─ Unsupported           INVALID_ARGUMENT     400   fine elsewhere, but not on this engine
 ├─ WrongModel               NOT_FOUND            404
@@ -25,6 +26,10 @@ class EnginebayError(Exception):
 class InvalidRequest(EnginebayError):
     grpc_status = "INVALID_ARGUMENT"
     http_status = 400
+
+
+class PromptTooLong(InvalidRequest):
+    pass
 
 
 class SchemaViolation(InvalidRequest):

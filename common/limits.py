@@ -29,6 +29,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_choices: int = 128
     max_embedding_inputs: int = 2048
     max_documents: int = 65_536
+    max_stored_bytes: int = 256 * MIB
+    max_stored_seconds: int = 3600
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Self:

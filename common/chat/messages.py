@@ -69,6 +69,15 @@ def read_tools(value: Any, source: str) -> tuple[Tool, ...]:
     return tuple(tools)
 
 
+def function_tool(
+    name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None
+) -> Tool:
+    """A tool from another protocol's fields, in the form that `read_tools` gives."""
+    given = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    function = {key: value for key, value in given.items() if value is not None}
+    return read_tools([{"type": "function", "function": function}], "tools")[0]
+
+
 def read_past_calls(value: Any, source: str) -> tuple[PastCall, ...]:
     """Check an assistant message's decoded `tool_calls`."""
     calls: list[PastCall] = []

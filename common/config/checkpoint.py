@@ -43,6 +43,15 @@ POOLING_MODES: dict[str, PoolingMode] = {
     "max": "max",
     "max_tokens": "max",
 }
+GENERATION_KEYS: dict[str, tuple[str, type[int] | type[float]]] = {
+    "temperature": ("temperature", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "typical_p": ("typical_p", float),
+    "repetition_penalty": ("repetition_penalty", float),
+    "max_new_tokens": ("max_tokens", int),
+}
 WINDOW_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # These count positions from after the padding id, so their first two are never used.
 POSITIONS_AFTER_PADDING = (
@@ -93,7 +102,20 @@ def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None
             generation_config.get("eos_token_id", text_config.get("eos_token_id"))
         ),
         pooling=_read_pooling(folder, config, pipeline, modules),
+        sampling_defaults=_read_sampling_defaults(generation_config),
     )
+
+
+def _read_sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+    defaults = {
+        name: kind(value)
+        for key, (name, kind) in GENERATION_KEYS.items()
+        if isinstance(value := generation_config.get(key), int | float) and 0 <= value < 2**31
+    }
+    # Only an explicit false means greedy: many checkpoints that want sampling leave the key out.
+    if generation_config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
 
 
 def read_json(path: Path) -> Any:

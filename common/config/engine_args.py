@@ -11,6 +11,9 @@ from .schema import ModelConfig, Options, Settings
 
 log = logging.getLogger(__name__)
 
+NEAR = 0.8
+"""How alike two names must be for one to pass as a slip for the other: four letters in five."""
+
 # A model's YAML must survive a change of engine, so another engine's tuning only warns. Keys
 # that change what the model answers (hf_overrides, rope_scaling) are left out on purpose.
 TUNING_KEYS = {
@@ -77,8 +80,17 @@ def select_engine_args(config: ModelConfig, accepted: Collection[str]) -> dict[s
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A clause to end an error message with, or nothing if no name is near."""
-    matches = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {matches[0]!r}?" if matches else ""
+    names = {_letters(name): name for name in known}
+    letters = _letters(word)
+    # In a short word two swapped letters score low, so the same letters in any order count too.
+    matches = difflib.get_close_matches(letters, names, n=1, cutoff=NEAR) or [
+        name for name in names if sorted(name) == sorted(letters)
+    ]
+    return f"; did you mean {names[matches[0]]!r}?" if matches else ""
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
 
 
 def _hint(config: ModelConfig, key: str, accepted: Iterable[str]) -> str:

@@ -78,10 +78,10 @@ def parse_options(spec: ModelSpec, defaults: Mapping[str, Any], limits: Limits) 
 
 
 def split_option(option: str) -> tuple[str, Any, bool]:
-    """Read `key:value`, `--flag`, `--flag:value` or `--flag=value` as (key, value, is a flag)."""
+    """Read `key:value`, `key=value`, `--flag` or `--flag=value` as (key, value, is a flag)."""
     option = option.strip()
     is_flag = option.startswith("--")
-    ends = [index for mark in (":= " if is_flag else ":") if (index := option.find(mark)) >= 0]
+    ends = [index for mark in (":= " if is_flag else ":=") if (index := option.find(mark)) >= 0]
     end = min(ends, default=len(option))
     key = _snake_case(option[:end])
     if not ends:

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from ..limits import Limits
 from .checkpoint import check_type, read_checkpoint
 from .hub import locate
 from .options import parse_options, read_engine_args
-from .schema import Adapter, ModelConfig, ModelSpec, Options, Settings
+from .schema import Adapter, Checkpoint, ModelConfig, ModelSpec, Options, Settings
 
 DEFAULTS_VARIABLE = "ENGINEBAY_ENGINE_ARGS"
 LOCALAI_DEFAULT_CONTEXT = 4096
@@ -42,10 +43,23 @@ def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfi
         settings=_with_context(parsed.settings, spec.context_size, checkpoint.window),
         options=options,
         limits=parsed.limits,
+        sampling_defaults=_merge_sampling_defaults(checkpoint, spec, options),
         adapters=_locate_adapters(spec, weights),
         engine_args=parsed.engine_args,
         optional_args=parsed.optional_args,
     )
+
+
+def _merge_sampling_defaults(
+    checkpoint: Checkpoint, spec: ModelSpec, options: Options
+) -> dict[str, Any]:
+    """The option `max_new_tokens` was set for this server, so it outranks the checkpoint's."""
+    if not options.sampling_defaults:
+        return {}
+    inherited = dict(checkpoint.sampling_defaults)
+    if options.max_new_tokens:
+        inherited.pop("max_tokens", None)
+    return inherited | spec.sampling_defaults
 
 
 def _source(spec: ModelSpec) -> str:

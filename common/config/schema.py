@@ -39,6 +39,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """The typed fields that were set, by their names as settings."""
     options: tuple[str, ...] = ()
     engine_args: dict[str, Any] = {}
+    sampling_defaults: dict[str, Any] = {}
+    """A YAML file's `parameters`, by their names in `Sampling`."""
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -82,6 +84,8 @@ class Options(Struct, frozen=True, kw_only=True):
     pooling: Literal["none", "mean", "cls", "last"] | None = None
     max_new_tokens: Count | None = None
     drop_seeds: bool = False
+    sampling_defaults: bool = True
+    """Whether the YAML's and the checkpoint's sampling settings fill an HTTP request's gaps."""
     stall_timeout: Annotated[float, Meta(gt=0)] = 600.0
     # For `serve --encoder`; docs/scaling.md describes them.
     encoder_destinations: str = "caller,loopback"
@@ -120,6 +124,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     """The longest sequence that the checkpoint declares."""
     eos_token_ids: tuple[int, ...]
     pooling: Pooling
+    sampling_defaults: dict[str, Any] = {}
+    """From generation_config.json, by their names in `Sampling`."""
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -140,6 +146,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     settings: Settings = Settings()
     options: Options = Options()
     limits: Limits = Limits()
+    sampling_defaults: dict[str, Any] = {}
+    """The spec's over the checkpoint's, or none if the option turns them off."""
     adapters: tuple[Adapter, ...] = ()
     engine_args: dict[str, Any] = {}
     """Everything else. An adapter reads it through `select_engine_args`."""

@@ -1,6 +1,6 @@
 """One sequence's steps to its outputs: detokenize, match stop strings, parse."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ..engine import PromptInfo, Step
 from ..parsing.prefill import Parser
@@ -16,6 +16,7 @@ class SequenceDecoder:
         self,
         index: int,
         *,
+        prompt_token_ids: Sequence[int] = (),
         stop_token_ids: Collection[int],
         min_tokens: int,
         detokenizer: Detokenizer | None,
@@ -23,6 +24,7 @@ class SequenceDecoder:
         parser: Parser | None,
     ) -> None:
         self._index = index
+        self._prompt_token_ids = prompt_token_ids
         self._stop_token_ids = stop_token_ids
         self._min_tokens = min_tokens
         self._detokenizer = detokenizer
@@ -58,10 +60,8 @@ class SequenceDecoder:
         if reason and self._parser:
             events = [*(events or ()), *self._parser.finish()]
         self._num_tokens += len(token_ids)
-        prompt, num_tokens = self._prompt, self._num_tokens
-        return Output(
-            self._index, token_ids, text, events, logprobs, prompt, num_tokens, reason, matched
-        )
+        progress = self._prompt, self._num_tokens, reason, matched, self._prompt_token_ids
+        return Output(self._index, token_ids, text, events, logprobs, *progress)
 
     def _read_up_to_stop(
         self, token_ids: list[int], detokenizer: Detokenizer, stops: StopMatcher

@@ -9,9 +9,11 @@ from ..engine import Engine
 from ..errors import Overloaded
 from ..metrics import RequestRecord, Totals
 from .codec import Codec
+from .defaults import usable_defaults
 from .planning import Plan, Planner
 from .request import Output, Request
 from .streams import interleave
+from .thinking import generate_within_budget
 
 
 class Model:
@@ -23,6 +25,7 @@ class Model:
         self.tokenizer = codec.tokenizer
         self.planner = Planner(config, codec, engine.info)
         self.validator = self.planner.validator
+        self.sampling_defaults = usable_defaults(config, self.validator)
         self.totals = Totals()
         self.num_requests = 0
         """Waiting and running; each of a request's `n` sequences counts."""
@@ -58,7 +61,11 @@ class Model:
                 self.num_requests -= num_sequences
 
     async def _run(self, plan: Plan, record: RequestRecord) -> AsyncGenerator[Output, None]:
-        async with aclosing(self.engine.generate(plan.request)) as steps:
+        if plan.thinking is None:
+            steps = self.engine.generate(plan.request)
+        else:
+            steps = generate_within_budget(self.engine, plan.request, plan.thinking, self.tokenizer)
+        async with aclosing(steps):
             async for step in steps:
                 if (output := plan.decoder.feed(step)) is None:
                     continue

@@ -12,9 +12,10 @@ from ..constraints import GrammarCompiler
 from ..engine import EngineInfo, Feature, GenerateRequest, Sampling
 from ..engine.context import clamp_max_tokens
 from ..engine.tensor import Tensor
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, Unsupported
 from ..parsing import starts_in_reasoning
 from ..parsing.prefill import Parser, PrefilledParser, prompt_for_grammar
+from ..parsing.syntax import for_prompt
 from ..text.detokenizer import Detokenizer
 from ..text.json_input import read_json
 from ..text.stop import StopMatcher
@@ -23,6 +24,7 @@ from .decoding import SequenceDecoder
 from .prompting import EncodedPrompt, PromptEncoder
 from .request import BASE_MODEL, Request
 from .sampling import for_sequence, normalize
+from .thinking import ThinkingBudget, closer_of
 from .validation import Validator
 
 
@@ -32,6 +34,7 @@ class Plan:
 
     request: GenerateRequest
     decoder: SequenceDecoder
+    thinking: ThinkingBudget | None = None
 
 
 class Planner:
@@ -67,10 +70,12 @@ class Planner:
             disaggregation=request.disaggregation,
             group=next(self._groups) if request.n > 1 else 0,
         )
+        thinking = self._plan_thinking(request, opening, sampling)
         return [
             Plan(
                 replace(shared, sampling=for_sequence(sampling, index)),
                 self._new_decoder(index, request, prompt, sampling),
+                thinking,
             )
             for index in range(request.n)
         ]
@@ -106,6 +111,26 @@ class Planner:
         if grammar is not None:
             self.validator.require(Feature.GRAMMAR)
         return grammar
+
+    def _plan_thinking(
+        self, request: Request, prompt: str, sampling: Sampling
+    ) -> ThinkingBudget | None:
+        """None if the request has no budget for reasoning that it could reach."""
+        budget, formats = request.thinking_token_budget, self._codec.formats
+        if budget is None or budget >= (sampling.max_tokens or 0):
+            return None
+        if formats.reasoning is None and formats.use_response_template:
+            raise Unsupported(
+                "a thinking budget needs this model's reasoning markers, which are not known; "
+                "name them with the option reasoning_format:, or send no budget"
+            )
+        if formats.reasoning is None:
+            return None
+        if isinstance(request.prompt, Tensor):
+            raise Unsupported("a thinking budget needs a prompt of text or ids, not embeddings")
+        row = for_prompt(formats.reasoning, prompt)
+        answer_grammar = self._compile_grammar(request, prompt + closer_of(row, row.blocks[0]))
+        return ThinkingBudget(budget, row, row.opened_by(prompt), answer_grammar)
 
     def _complete_sampling(self, request: Request, length: int, is_constrained: bool) -> Sampling:
         options = self._config.options
@@ -149,6 +174,7 @@ class Planner:
         }
         return SequenceDecoder(
             index,
+            prompt_token_ids=prompt.token_ids,
             stop_token_ids=sampling.stop_token_ids,
             min_tokens=sampling.min_tokens,
             detokenizer=Detokenizer(tokenizer, hidden_ids) if request.detokenize or stops else None,

@@ -8,7 +8,7 @@ from ..chat.messages import Chat, Tool
 from ..constraints import Constraint, ToolChoice
 from ..engine import Disaggregation, FinishReason, Modality, PromptInfo, Sampling, TokenLogprob
 from ..engine.tensor import Tensor
-from ..parsing import Event
+from ..parsing import Content, Event
 
 BASE_MODEL = "none"
 """The adapter name that turns LoRA off for a request."""
@@ -38,6 +38,8 @@ class Request:
     stop: Sequence[str] = ()
     include_stop: bool = False
     ignore_eos: bool = False
+    thinking_token_budget: int | None = None
+    """After this many tokens of reasoning, the model is made to answer."""
     constraint: Constraint | None = None
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = field(default_factory=lambda: ToolChoice("auto"))
@@ -70,3 +72,12 @@ class Output:
     """Generated so far, a stop token included."""
     finish_reason: FinishReason | None = None
     matched_stop: str | int | None = None
+    prompt_token_ids: Sequence[int] = ()
+    """As sent to the engine, so with one placeholder for each media item."""
+
+    @property
+    def parsed(self) -> list[Event]:
+        """`events`; or, if the output is not parsed, its text as content."""
+        if self.events is not None:
+            return self.events
+        return [Content(self.text)] if self.text else []

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from dataclasses import dataclass
 
 from ..engine import Feature, PoolRequest, PromptInfo
@@ -21,8 +22,13 @@ class Embedding:
     num_tokens: int
 
 
-async def embed(model: Model, input: str | list[int], *, per_token: bool = False) -> Embedding:
-    """Text gains special tokens and is cut to fit. Ids are taken as they are, and must fit."""
+async def embed(
+    model: Model, input: str | list[int], *, per_token: bool = False, dimensions: int | None = None
+) -> Embedding:
+    """Text gains special tokens and is cut to fit. Ids are taken as they are, and must fit.
+
+    `dimensions` keeps the start of the vector, which suits models trained for it (Matryoshka).
+    """
     output = Feature.EMBED_TOKENS if per_token else Feature.EMBED
     model.validator.require(Feature.EMBED)  # Its refusal says what kind of model to load.
     with admit(model, "embed", output) as record:
@@ -34,7 +40,19 @@ async def embed(model: Model, input: str | list[int], *, per_token: bool = False
         record.prompt = PromptInfo(len(request.token_ids))
     if not per_token and (dim := model.config.checkpoint.pooling.truncate_dim):
         vectors = Tensor.from_numpy(vectors.to_numpy()[:dim])
+    if dimensions is not None:
+        vectors = _shorten(model, vectors, dimensions)
     return Embedding(vectors, len(request.token_ids))
+
+
+def _shorten(model: Model, vectors: Tensor, dimensions: int) -> Tensor:
+    size = vectors.shape[-1]
+    if dimensions > size:
+        raise InvalidRequest(f"dimensions must be from 1 to the model's {size}, not {dimensions}")
+    kept = vectors.to_numpy()[..., :dimensions]
+    if dimensions < size and model.config.checkpoint.pooling.normalize:
+        kept = kept / max(math.hypot(*kept.flat), 1e-12)
+    return Tensor.from_numpy(kept)
 
 
 def _from_text(model: Model, text: str, output: Feature) -> PoolRequest:

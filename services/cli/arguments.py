@@ -11,6 +11,9 @@ from ...backends import ENGINES, SCRIPTED
 
 ENGINE_VARIABLE = "ENGINEBAY_ENGINE"
 
+ModelPositional = Annotated[
+    str | None, typer.Argument(metavar="[MODEL]", help="A hub id or a folder.", show_default=False)
+]
 ModelArgument = Annotated[
     str | None, typer.Option("--model", metavar="ID_OR_DIR", help="A hub id or a folder.")
 ]
@@ -19,7 +22,7 @@ ConfigArgument = Annotated[
 ]
 OptionsArgument = Annotated[
     list[str] | None,
-    typer.Option("--option", "-o", metavar="KEY:VALUE", help="As in `options:`; repeatable."),
+    typer.Option("--option", "-o", metavar="KEY=VALUE", help="As in `options:`; repeatable."),
 ]
 EngineArgsArgument = Annotated[
     str, typer.Option("--engine-args", metavar="JSON", help="As in `engine_args:`.")
@@ -31,6 +34,12 @@ def current_engine() -> str:
     if engine not in (*ENGINES, SCRIPTED):
         fail(f"there is no engine named {engine!r}; choose from {', '.join(ENGINES)}")
     return engine
+
+
+def only_model(positional: str | None, flag: str | None) -> str | None:
+    if positional and flag:
+        fail("the model is named twice; give either MODEL or --model")
+    return positional or flag
 
 
 def fail(message: str) -> NoReturn:

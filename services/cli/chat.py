@@ -14,6 +14,7 @@ import typer
 from ...common.logs import LEVEL_VARIABLE
 from ..localai import backend_pb2 as pb
 from ..localai.client import BackendClient, BackendError, spawn_backend
+from ..server.parent_watch import SWITCH_VARIABLE
 from .arguments import ConfigArgument, EngineArgsArgument, ModelArgument, OptionsArgument, fail
 from .conversation import Conversation
 
@@ -76,7 +77,7 @@ def _connect(
         command += ["--config", str(config), "--engine-args", load.EngineArgs]
         command += [f"--option={option}" for option in load.Options]
     # Its line for each request would land in the middle of the conversation.
-    env = {LEVEL_VARIABLE: "warning", **os.environ}
+    env = {LEVEL_VARIABLE: "warning", SWITCH_VARIABLE: "on", **os.environ}
     with BackendClient(addr) if addr else spawn_backend(command, env=env) as client:
         if config or load.Model:
             typer.echo(

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import metadata
+from typing import Any
 
 import typer
 
@@ -49,9 +50,16 @@ def _take_engine(args: list[str]) -> list[str]:
 
 
 def _is_for_vllm(args: list[str]) -> bool:
-    """`local-ai p2p-worker vllm` runs the vllm backend's run.sh with vLLM's own `serve MODEL`."""
+    """`local-ai p2p-worker vllm` runs the vllm backend's run.sh with vLLM's own `serve MODEL`.
+
+    That differs from ours only by its flags, such as --data-parallel-size.
+    """
     has_model = len(args) > 1 and args[0] == "serve" and not args[1].startswith("-")
-    return has_model and current_engine() == "vllm"
+    if not (has_model and current_engine() == "vllm"):
+        return False
+    group: Any = typer.main.get_command(_build_app(["serve"]))
+    ours = {"--help", *(flag for option in group.commands["serve"].params for flag in option.opts)}
+    return any(word.startswith("--") and word.partition("=")[0] not in ours for word in args)
 
 
 def _build_app(commands: Iterable[str]) -> typer.Typer:

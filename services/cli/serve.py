@@ -3,6 +3,7 @@
 import enum
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from ...common import logs
 from ...common.config.options import read_engine_args
 from ...common.config.schema import ModelSpec
 from ...common.errors import LoadError
-from ...common.grpc_auth import token_from_environment
+from ...common.grpc_auth import TOKEN_VARIABLE
 from ...common.limits import MIB
 from ..server import process
 from ..server.config import Address, ServerConfig, Tls
@@ -22,13 +23,16 @@ from .arguments import (
     ConfigArgument,
     EngineArgsArgument,
     ModelArgument,
+    ModelPositional,
     OptionsArgument,
     current_engine,
     fail,
     hide_torch,
+    only_model,
 )
 
 DEFAULT_ADDRESS = "localhost:50051"
+DEFAULT_HTTP = Address("127.0.0.1", 8000)
 LogLevel = enum.StrEnum("LogLevel", ["debug", "info", "warning", "error"])
 LogFormat = enum.StrEnum("LogFormat", ["text", "json"])
 
@@ -42,6 +46,27 @@ def _pem(variable: str, help: str) -> Any:
 
 
 def serve(
+    named_model: ModelPositional = None,
+    host: Annotated[
+        str | None, typer.Option(help=f"Where HTTP listens [default: {DEFAULT_HTTP.host}].")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help=f"Its port [default: {DEFAULT_HTTP.port}].")
+    ] = None,
+    api_key: Annotated[
+        str, typer.Option(envvar=TOKEN_VARIABLE, help="The token that every client must send.")
+    ] = "",
+    max_model_len: Annotated[
+        int | None, typer.Option(min=1, help="The context, in tokens [default: the model's].")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="ENGINEBAY_CORS_ORIGINS",
+            metavar="ORIGIN",
+            help="A web origin whose pages may call HTTP, or * for all; repeatable.",
+        ),
+    ] = None,
     addr: Annotated[
         str | None, _address(f"Where gRPC listens [default: {DEFAULT_ADDRESS}].")
     ] = None,
@@ -51,7 +76,7 @@ def serve(
     engine_args: EngineArgsArgument = "",
     name: Annotated[str, typer.Option(help="What HTTP and router clients call the model.")] = "",
     http: Annotated[
-        str | None, _address("Serve the OpenAI API too; alone, without --addr.")
+        str | None, _address("--host and --port in one; it works without a model too.")
     ] = None,
     router: Annotated[bool, typer.Option("--router", help="Be a worker for smg.")] = False,
     encoder: Annotated[bool, typer.Option("--encoder", help="Encode images for SGLang.")] = False,
@@ -69,36 +94,66 @@ def serve(
     log_level: Annotated[LogLevel, typer.Option(envvar=logs.LEVEL_VARIABLE)] = LogLevel["info"],
     log_format: Annotated[LogFormat, typer.Option(envvar=logs.FORMAT_VARIABLE)] = LogFormat["text"],
 ) -> None:
-    """Serve one model: the one named here, or the one that LoadModel names."""
+    """Serve one model: the one named here, or the one that LocalAI's LoadModel names.
+
+    `serve MODEL` listens for HTTP, and for gRPC too if --addr is given. Without MODEL, --host,
+    --port or --http, only gRPC listens.
+    """
     os.environ |= {logs.LEVEL_VARIABLE: log_level.value, logs.FORMAT_VARIABLE: log_format.value}
     logs.configure_logging()
     hide_torch()
-    token = token_from_environment()
     if (tls_cert is None) != (tls_key is None):
         fail("--tls-cert and --tls-key go together; give both")
     if router and encoder:
         fail("an encoder does not generate; run --router and --encoder as two processes")
+    options = [*(option or ()), *([f"max_model_len:{max_model_len}"] if max_model_len else ())]
     try:
-        spec = _read_spec(model, config, option or [], engine_args, name, encoder)
+        source = only_model(named_model, model)
+        spec = _read_spec(source, config, options, engine_args, name, encoder)
         # Only a token lets a router worker take its model from LoadModel.
-        needs_model = encoder or option or engine_args or name or (router and not token)
+        needs_model = encoder or options or engine_args or name or (router and not api_key)
         if spec is None and needs_model:
-            fail("these flags need a model; add --model or --config")
-        is_http_only = http and spec and not (addr or router or encoder)
+            fail("these flags need a model; add MODEL, --model or --config")
+        if spec is None and (host or port):
+            fail("--host and --port need a model; add MODEL, or use --http to wait for LoadModel")
+        is_for_peers = router or encoder
+        http_address = _http_address(http, host, port, bool(named_model) and not is_for_peers)
+        is_http_only = http_address and spec and not (addr or is_for_peers)
         server_config = ServerConfig(
             engine=current_engine(),
             grpc=None if is_http_only else Address.parse(addr or DEFAULT_ADDRESS),
-            http=Address.parse(http) if http else None,
+            http=http_address,
             spec=spec,
             router=router,
             encoder=encoder,
-            token=token,
+            token=api_key,
             tls=Tls(tls_cert, tls_key) if tls_cert and tls_key else None,
             max_message_bytes=(max_message_mib or (256 if encoder else 50)) * MIB,
+            cors_origins=tuple(map(_read_origin, cors_origin or ())),
         )
     except (LoadError, ValueError) as error:
         fail(str(error))
     uvloop.run(_serve_and_exit(server_config))
+
+
+def _http_address(
+    http: str | None, host: str | None, port: int | None, is_implied: bool
+) -> Address | None:
+    if http and (host or port):
+        fail("--http says the same as --host and --port; give one or the other")
+    if http:
+        return Address.parse(http)
+    if host or port or is_implied:
+        return Address((host or DEFAULT_HTTP.host).strip("[]"), port or DEFAULT_HTTP.port)
+    return None
+
+
+def _read_origin(text: str) -> str:
+    """Browsers send exactly SCHEME://HOST[:PORT], so anything else would never match."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/,*\s]+", origin):
+        fail(f"--cors-origin {text!r} is not an origin such as http://localhost:5173, or *")
+    return origin
 
 
 def _read_spec(
@@ -110,7 +165,7 @@ def _read_spec(
     is_encoder: bool,
 ) -> ModelSpec | None:
     if model and config:
-        fail("--model and --config each name a model; give one")
+        fail("--config names a model too; give either it or the model")
     if config:
         from ..localai.model_yaml import read_model_yaml
 

@@ -1,10 +1,17 @@
-"""The OpenAI-compatible HTTP API.
+"""The HTTP API: OpenAI's, Anthropic's, and vLLM's additions.
 
-server.py, runner.py    the listener, and uvicorn as a guest on our loop
-app.py, edge.py         the routes; what surrounds each (token, size, disconnect, errors)
-bodies.py, requests.py  JSON in, and what it asks of the core
-chat.py, text.py        outputs to the choices of a chat and of a text completion
-generation.py           choices to a whole completion, or to chunks
-pooling.py              embeddings and reranking
-responses.py            JSON, server-sent events and errors out
+Each protocol's folder maps its body to the core's `Request`, and the core's outputs to its reply.
+
+    chat/, completions/     /v1/chat/completions and /v1/completions; they share choices.py
+    responses/, messages/   /v1/responses and /v1/messages; they share blocks.py
+    pooling.py, tokens.py   embeddings, reranking and scores; tokenizing
+    models.py               the names that `model` may hold
+
+What every route uses:
+
+    server.py, uvicorn_server.py    the listener
+    app.py, edge.py                 the table of routes; the token, the body's size, disconnects
+    body.py                         JSON bodies, and what becomes of an unknown field
+    generation.py, content.py       the sampling and constraint fields; a message's parts
+    wire.py, errors.py              JSON and server-sent events; each protocol's error shape
 """

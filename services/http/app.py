@@ -1,78 +1,101 @@
-"""The routes."""
+"""The table of routes."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import prometheus_client
-from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from ...common.metrics import REGISTRY
-from ...common.pipeline.request import Request as CoreRequest
 from ..server.config import ServerConfig
 from ..server.host import ModelHost
-from .bodies import Body, ChatBody, EmbeddingsBody, GenerationBody, RerankBody, TextBody
-from .chat import ChatChoice
-from .edge import HEALTH_PATH, Edge
-from .generation import Generation
-from .requests import choose_adapter, read_chat, read_text, served_names
-from .responses import Json, error_response
-from .text import TextChoice
+from . import chat, completions, messages, pooling, responses, tokens
+from .body import Body
+from .edge import HEALTH_PATH, MESSAGES_PATH, Edge, error_response
+from .errors import NotFound, WrongMethod
+from .models import choose_adapter, served_names
+from .wire import Json
 
 if TYPE_CHECKING:
-    from ...common.config.schema import ModelConfig
     from ...common.pipeline.model import Model
 
 B = TypeVar("B", bound=Body)
-G = TypeVar("G", bound=GenerationBody)
 
 
-def build_app(config: ServerConfig, host: ModelHost) -> FastAPI:
-    routes = Routes(host)
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Edge, token=config.token, max_body_bytes=config.max_message_bytes)
-    app.add_exception_handler(HTTPException, _no_such_route)
-    # Plain routes: msgspec reads the bodies, off the loop, so there is nothing to inject.
-    for method, path, endpoint in (
-        ("POST", "/v1/chat/completions", routes.chat_completions),
-        ("POST", "/v1/completions", routes.completions),
-        ("POST", "/v1/embeddings", routes.embeddings),
-        ("POST", "/v1/rerank", routes.rerank),
-        ("GET", "/v1/models", routes.models),
-        ("GET", "/v1/models/{name:path}", routes.model),
-        ("GET", HEALTH_PATH, routes.health),
-        ("GET", "/metrics", routes.metrics),
-    ):
-        app.add_route(path, endpoint, [method])
+def build_app(config: ServerConfig, host: ModelHost) -> Starlette:
+    middleware = [Middleware(Edge, token=config.token, max_body_bytes=config.max_message_bytes)]
+    if origins := config.cors_origins:
+        # Outermost, as a browser's preflight has no token, and a page must be able to read a 401.
+        cors = Middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+        middleware.insert(0, cors)
+    handlers = dict.fromkeys((404, 405), _no_such_route)
+    app = Starlette(routes=_routes(host), middleware=middleware, exception_handlers=handlers)
+    app.router.redirect_slashes = False
     return app
 
 
-class Routes:
+def _routes(host: ModelHost) -> list[Route]:
+    def post(
+        path: str, body_type: type[B], answer: Callable[["Model", B], Awaitable[Response]]
+    ) -> Route:
+        async def endpoint(request: Request) -> Response:
+            model = host.model
+            body = await asyncio.to_thread(_read_body, request, body_type, model)
+            return await answer(model, body)
+
+        return Route(path, endpoint, methods=["POST"])
+
+    stored, status = responses.Responses(), _Status(host)
+    return [
+        post("/v1/chat/completions", chat.ChatBody, chat.create),
+        post("/v1/completions", completions.TextBody, completions.create),
+        post("/v1/responses", responses.ResponsesBody, stored.create),
+        post("/v1/responses/input_tokens", responses.ResponsesBody, stored.count_tokens),
+        Route("/v1/responses/{id}", stored.retrieve),
+        Route("/v1/responses/{id}", stored.delete, methods=["DELETE"]),
+        post(MESSAGES_PATH, messages.MessagesBody, messages.create),
+        post(f"{MESSAGES_PATH}/count_tokens", messages.MessagesBody, messages.count_tokens),
+        post("/v1/embeddings", pooling.EmbeddingsBody, pooling.embeddings),
+        *(post(f"{v}/rerank", pooling.RerankBody, pooling.rerank) for v in ("", "/v1", "/v2")),
+        *(post(f"{v}/score", pooling.ScoreBody, pooling.score) for v in ("", "/v1")),
+        post("/tokenize", tokens.TokenizeBody, tokens.tokenize),
+        post("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
+        Route("/v1/models", status.models),
+        Route("/v1/models/{name:path}", status.model),
+        Route(HEALTH_PATH, status.health),
+        Route("/metrics", status.metrics),
+    ]
+
+
+def _read_body(request: Request, body_type: type[B], model: "Model") -> B:
+    body = body_type.read(request.state.body, model.config.limits)
+    del request.state.body  # It may be tens of megabytes, and the request may run for minutes.
+    return body
+
+
+async def _no_such_route(request: Request, cause: Any) -> Response:
+    kind = NotFound if cause.status_code == 404 else WrongMethod
+    error = kind(f"{cause.detail}: {request.method} {request.scope['path'][:200]}")
+    response = error_response(request, error)
+    response.headers.update(cause.headers or {})
+    return response
+
+
+class _Status:
+    """The routes that describe the server."""
+
     def __init__(self, host: ModelHost) -> None:
         self._host = host
         self._started_at = int(time.time())
-
-    async def chat_completions(self, request: Request) -> Response:
-        return await self._generate(request, ChatBody, read_chat, ChatChoice)
-
-    async def completions(self, request: Request) -> Response:
-        return await self._generate(request, TextBody, read_text, TextChoice)
-
-    async def embeddings(self, request: Request) -> Response:
-        model = self._host.model
-        body = await asyncio.to_thread(_read_body, request, EmbeddingsBody, model)
-        from .pooling import answer_embeddings
-
-        return await answer_embeddings(model, body)
-
-    async def rerank(self, request: Request) -> Response:
-        model = self._host.model
-        body = await asyncio.to_thread(_read_body, request, RerankBody, model)
-        from .pooling import answer_rerank
-
-        return await answer_rerank(model, body)
 
     async def models(self, request: Request) -> Response:
         names = served_names(self._host.model.config) if self._host.is_ready else []
@@ -92,21 +115,6 @@ class Routes:
         text = prometheus_client.generate_latest(REGISTRY)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    async def _generate(
-        self,
-        request: Request,
-        body_type: type[G],
-        translate: Callable[[G, "ModelConfig"], list[CoreRequest]],
-        kind: type[ChatChoice] | type[TextChoice],
-    ) -> Response:
-        model = self._host.model
-
-        def read() -> Generation:
-            body = _read_body(request, body_type, model)
-            return Generation(model, body, translate(body, model.config), kind)
-
-        return await (await asyncio.to_thread(read)).respond()
-
     def _describe(self, name: str) -> dict[str, Any]:
         return {
             "id": name,
@@ -115,14 +123,3 @@ class Routes:
             "owned_by": "enginebay",
             "max_model_len": self._host.model.info.context_length,
         }
-
-
-def _read_body(request: Request, body_type: type[B], model: "Model") -> B:
-    body = body_type.read(request.state.body, model.config.limits)
-    del request.state.body  # It may be tens of megabytes, and the request may run for minutes.
-    return body
-
-
-async def _no_such_route(request: Request, error: Any) -> Response:
-    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-    return error_response(error.status_code, message, headers=error.headers)

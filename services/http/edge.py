@@ -1,4 +1,4 @@
-"""What surrounds every route, and the one place where errors become responses."""
+"""What surrounds every route, and the one place where an error becomes a status."""
 
 import asyncio
 import logging
@@ -7,26 +7,18 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...common.errors import EnginebayError, Interrupted, InvalidRequest, WrongModel
+from ...common.errors import EnginebayError
 from ...common.grpc_auth import is_authorized
 from ...common.limits import MIB
-from .responses import error_body, error_response, event_message
+from .errors import BodyTooLarge, Unauthorized, anthropic_error, openai_error, translate
+from .wire import Json
 
 log = logging.getLogger(__name__)
 
 # Probes and load balancers cannot send a token, and learn only whether a model is loaded.
 HEALTH_PATH = "/health"
-
-
-class Unauthorized(EnginebayError):
-    http_status = 401
-
-
-class BodyTooLarge(InvalidRequest):
-    http_status = 413
-
-
-ERROR_CODES = {Unauthorized: "invalid_api_key", WrongModel: "model_not_found"}
+MESSAGES_PATH = "/v1/messages"
+ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class Edge:
@@ -45,8 +37,8 @@ class Edge:
             has_started = True
             await send(message)
 
+        request = Request(scope, receive)
         try:
-            request = Request(scope, receive)
             if scope["path"] != HEALTH_PATH:
                 self._check_token(request.headers)
                 request.state.body = await self._read(request)
@@ -54,17 +46,18 @@ class Edge:
         except ClientDisconnect:
             log.debug("a client left while sending its request")
         except (Exception, asyncio.CancelledError) as cause:
-            error = _translate(cause)
-            details = error.http_status, str(error), ERROR_CODES.get(type(error))
-            if has_started:  # An event stream, which now ends without its "[DONE]".
-                await send(event_message(error_body(*details), more_body=False))
-            else:
-                await error_response(*details)(scope, receive, send)
+            error = translate(cause)
+            if not has_started:
+                await error_response(request, error)(scope, receive, send)
 
     def _check_token(self, headers: Headers) -> None:
-        offered = headers.get("authorization", "").encode("latin-1").decode(errors="replace")
-        if self._token and not is_authorized(offered, self._token):
-            raise Unauthorized("invalid token; send the header 'Authorization: Bearer TOKEN'")
+        # Anthropic's clients send the bare token in a header of their own.
+        offers = headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"
+        as_utf8 = (offer.encode("latin-1").decode(errors="replace") for offer in offers)
+        if self._token and not any(is_authorized(offer, self._token) for offer in as_utf8):
+            raise Unauthorized(
+                "invalid token; send the header 'Authorization: Bearer TOKEN' or 'x-api-key: TOKEN'"
+            )
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
@@ -94,16 +87,14 @@ class Edge:
             watcher.cancel()
 
 
+def error_response(request: Request, error: EnginebayError) -> Json:
+    """The error in the shape of the protocol that the client speaks."""
+    is_anthropic = request.scope["path"].startswith(MESSAGES_PATH)
+    write = anthropic_error if is_anthropic else openai_error
+    return Json(write(error), error.http_status, ERROR_HEADERS.get(error.http_status))
+
+
 async def _cancel_on_disconnect(route: asyncio.Future[None], receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     route.cancel()
-
-
-def _translate(error: BaseException) -> EnginebayError:
-    if isinstance(error, EnginebayError):
-        return error
-    if isinstance(error, asyncio.CancelledError):
-        return Interrupted("the server stopped before this request finished")
-    log.error("a request hit a bug", exc_info=error)
-    return EnginebayError(f"internal error: {type(error).__name__}; see the server's log")

@@ -1,109 +1,130 @@
-"""Runs a body's requests, and answers with one completion or with a stream of chunks."""
+"""The fields that every generating route takes, and the `Request` that they make."""
 
-import functools
-import time
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from starlette.responses import Response
+import msgspec
+from msgspec import Meta, Struct
 
-from ...common.pipeline.request import Output, Request
-from ...common.pipeline.streams import interleave
-from .bodies import GenerationBody
-from .chat import ChatChoice
-from .responses import EventStream, Json
-from .text import TextChoice
+from ...common.constraints import Constraint
+from ...common.engine import Sampling
+from ...common.errors import InvalidRequest
+from ...common.pipeline.request import Request
+from .body import Body, Int64
+from .models import choose_adapter
 
 if TYPE_CHECKING:
     from ...common.pipeline.model import Model
 
+NO_LIMIT = -1
+"""How llama.cpp's and vLLM's clients turn off `max_tokens` and `top_k`."""
+SAMPLING_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "logit_bias", "min_tokens"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "stop_token_ids"),
+)
+# Each of these restricts the output on some route or server. Ignoring one would pass a free answer
+# off as a constrained one.
+CONSTRAINTS = """
+    structured_outputs grammar regex response_format output_format output_config text format
+    json_schema schema structural_tag ebnf grammar_string guided_json guided_regex guided_choice
+    guided_grammar guided_whitespace_pattern tools tool_choice allowed_token_ids bad_words
+    banned_strings banned_tokens stop stop_sequences max_tokens max_completion_tokens
+    max_output_tokens
+"""
 
-class Generation:
-    """Choices are numbered through the requests: the second's begin at `n`."""
 
-    def __init__(
-        self,
-        model: "Model",
-        body: GenerationBody,
-        requests: Sequence[Request],
-        kind: type[ChatChoice] | type[TextChoice],
-    ) -> None:
-        self._model = model
-        self._body = body
-        self._requests = requests
-        self._kind = kind
-        self._latest: dict[int, Output] = {}
-        self._head = {
-            "id": f"{kind.id_prefix}-{requests[0].id}",
-            "object": kind.chunk_object if body.stream else kind.whole_object,
-            "created": int(time.time()),
-            "model": body.model or model.config.name,
-        }
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's spelling of a constraint. Its other options are refused, as we would not keep them."""
 
-    async def respond(self) -> Response:
-        return EventStream(self._chunks()) if self._body.stream else Json(await self._whole())
+    json: str | dict[str, Any] | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+    structural_tag: str | None = None
 
-    async def _whole(self) -> dict[str, Any]:
-        sequences: dict[int, list[Output]] = {}
-        async with aclosing(self._outputs()) as outputs:
-            async for output in outputs:
-                self._latest[output.index] = output
-                sequences.setdefault(output.index, []).append(output)
-        choices = [
-            self._kind(index, self._model.tokenizer).whole(sequences[index])
-            for index in sorted(sequences)
-        ]
-        return self._head | {"choices": choices, "usage": self._usage()}
 
-    async def _chunks(self) -> AsyncGenerator[dict[str, Any], None]:
-        options = self._body.stream_options
-        choice_at = functools.cache(lambda index: self._kind(index, self._model.tokenizer))
-        async with aclosing(self._outputs()) as outputs:
-            async for output in outputs:
-                self._latest[output.index] = output
-                if choice := choice_at(output.index).chunk(output):
-                    chunk = self._head | {"choices": [choice]}
-                    if options.include_usage:
-                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield chunk
-        if options.include_usage:
-            yield self._head | {"choices": [], "usage": self._usage()}
+class GenerationBody(Body, kw_only=True):
+    """A sampling field that is None takes the model's default. Extensions use vLLM's names."""
 
-    def _outputs(self) -> AsyncGenerator[Output, None]:
-        requests = self._requests
-        return self._outputs_of_all() if requests[1:] else self._model.generate(requests[0])
+    constraints: ClassVar[frozenset[str]] = frozenset(CONSTRAINTS.split())
 
-    async def _outputs_of_all(self) -> AsyncGenerator[Output, None]:
-        """Nothing leaves before each prompt has an output, so that a bad one is still a 400."""
-        unheard = set(range(len(self._requests)))
-        held = []
-        async with aclosing(interleave([self._outputs_of(i) for i in sorted(unheard)])) as outputs:
-            async for output in outputs:
-                unheard.discard(output.index // self._body.n)
-                held.append(output)
-                if not unheard:
-                    for ready in held:
-                        yield ready
-                    held.clear()
+    stream: bool = False
+    temperature: float | None = None
+    top_k: Int64 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: Int64 | None = None
+    min_tokens: Int64 | None = None
+    stop_token_ids: tuple[int, ...] | None = None
+    ignore_eos: bool = False
+    thinking_token_budget: Annotated[int, Meta(ge=NO_LIMIT, le=2**31)] = NO_LIMIT
+    grammar: str = ""
+    regex: str = ""
+    structured_outputs: StructuredOutputs | None = None
 
-    async def _outputs_of(self, position: int) -> AsyncGenerator[Output, None]:
-        async with aclosing(self._model.generate(self._requests[position])) as outputs:
-            async for output in outputs:
-                output.index += position * self._body.n
-                yield output
 
-    def _usage(self) -> dict[str, Any]:
-        # A prompt counts once, and as cached only as far as all of its sequences found it so.
-        prompts = {}
-        for output in sorted(self._latest.values(), key=lambda o: -o.prompt.num_cached_tokens):
-            prompts[output.index // self._body.n] = output.prompt
-        num_prompt_tokens = sum(prompt.num_tokens for prompt in prompts.values())
-        num_cached_tokens = sum(prompt.num_cached_tokens for prompt in prompts.values())
-        num_tokens = sum(output.num_tokens for output in self._latest.values())
-        return {
-            "prompt_tokens": num_prompt_tokens,
-            "completion_tokens": num_tokens,
-            "total_tokens": num_prompt_tokens + num_tokens,
-            "prompt_tokens_details": {"cached_tokens": num_cached_tokens},
-        }
+def read_sampling(body: GenerationBody, model: "Model", **own: int | None) -> Sampling:
+    """`own` has the settings that each protocol spells in its own way, such as `max_tokens`."""
+    given = {name: getattr(body, name) for name in SAMPLING_FIELDS} | own
+    values: dict[str, Any] = model.sampling_defaults | {
+        k: v for k, v in given.items() if v is not None
+    }
+    for name in ("max_tokens", "top_k"):
+        if values.get(name) == NO_LIMIT:
+            del values[name]
+    return Sampling(**values)
+
+
+def new_request(
+    body: GenerationBody, model: "Model", *, output_format: Constraint | None, **fields: Any
+) -> Request:
+    """`output_format` is the protocol's own constraint, and `fields` are those of `Request`."""
+    if body.thinking_token_budget != NO_LIMIT:
+        fields["thinking_token_budget"] = body.thinking_token_budget
+    return Request(
+        constraint=_only_constraint(body, output_format),
+        ignore_eos=body.ignore_eos,
+        adapter=choose_adapter(body.model, model.config),
+        **fields,
+    )
+
+
+def schema_constraint(schema: Any) -> Constraint:
+    return Constraint("json_schema", msgspec.json.encode(schema).decode())
+
+
+def any_object() -> Constraint:
+    return schema_constraint({"type": "object"})
+
+
+def _only_constraint(body: GenerationBody, output_format: Constraint | None) -> Constraint | None:
+    extra = body.structured_outputs or StructuredOutputs()
+    given = [output_format] if output_format else []
+    given += [Constraint.from_grammar(text) for text in (body.grammar, extra.grammar) if text]
+    given += [Constraint("regex", text) for text in (body.regex, extra.regex) if text]
+    if isinstance(extra.json, str):
+        given.append(Constraint("json_schema", extra.json))
+    elif extra.json is not None:
+        given.append(schema_constraint(extra.json))
+    if extra.json_object:
+        given.append(any_object())
+    if extra.choice:
+        given.append(Constraint("regex", "|".join(map(_literal_pattern, extra.choice))))
+    if extra.structural_tag:
+        given.append(Constraint("structural_tag", extra.structural_tag))
+    if len(given) > 1:
+        raise InvalidRequest(
+            "a response format, grammar, regex and the kinds of structured_outputs exclude each "
+            "other; send one"
+        )
+    return given[0] if given else None
+
+
+def _literal_pattern(text: str) -> str:
+    """`re.escape` writes escapes that llguidance's regular expressions do not have."""
+    return "".join(c if c.isalnum() or not c.isascii() else f"\\x{ord(c):02x}" for c in text)

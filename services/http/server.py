@@ -20,7 +20,7 @@ class HttpServer:
 
     async def start(self) -> None:
         try:
-            # Importing FastAPI takes most of a second, during which gRPC's Health must answer.
+            # The imports take a while, during which gRPC's Health must answer.
             self._runner, listener = await asyncio.to_thread(self._prepare)
         except ssl.SSLError:
             raise OSError("--tls-cert and --tls-key are not a PEM pair; correct them") from None
@@ -44,4 +44,6 @@ def _listen(address: Address) -> socket.socket:
     try:
         return socket.create_server((address.host, address.port), family=family)
     except OSError as error:
-        raise OSError(f"cannot listen on {address}: {error.strerror}; change --http") from None
+        raise OSError(
+            f"cannot listen on {address}: {error.strerror}; change --http or --port"
+        ) from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import Generator
 
@@ -22,6 +23,8 @@ class UvicornServer(uvicorn.Server):
             ssl_certfile=tls and tls.certificate,
             ssl_keyfile=tls and tls.key,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            # httptools drops the body of a request that offers an upgrade, as Java's clients do.
+            http="h11",
             lifespan="off",
             ws="none",
             proxy_headers=False,
@@ -30,6 +33,7 @@ class UvicornServer(uvicorn.Server):
             access_log=False,  # The core logs each request.
         )
         config.load()
+        logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
         super().__init__(config)
 
     def request_stop(self, grace: float) -> None:
@@ -45,3 +49,8 @@ class UvicornServer(uvicorn.Server):
         # uvicorn cancels what outlasts the grace, but gives it no time to tell the client.
         if tasks := self.server_state.tasks:
             await asyncio.wait(tasks, timeout=LAST_WORDS_SECONDS)
+
+
+def _is_not_about_upgrades(record: logging.LogRecord) -> bool:
+    """Declining an upgrade is normal, yet uvicorn warns of it twice for each request."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))

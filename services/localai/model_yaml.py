@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ...backends import SCRIPTED
 from ...common.config.engine_args import did_you_mean
 from ...common.config.schema import ModelSpec
+from ...common.engine import Sampling
 from .backend_names import FORCED_TYPES, engine_of
 from .backend_pb2 import ModelOptions
 from .model_options import read_model_options
@@ -69,6 +70,22 @@ FIELDS: dict[str, tuple[str, Callable[[Value], Any]]] = {
     "options": ("Options", _list_of(_read_option)),
     "engine_args": ("EngineArgs", _read_engine_args),
 }
+# LocalAI sends these with each request. Over HTTP they apply where the request is silent.
+SAMPLING: dict[str, tuple[str, Callable[[Value], float]]] = {
+    "parameters.temperature": ("temperature", Value.number),
+    "parameters.top_k": ("top_k", Value.integer),
+    "parameters.top_p": ("top_p", Value.number),
+    "parameters.min_p": ("min_p", Value.number),
+    "parameters.typical_p": ("typical_p", Value.number),
+    "parameters.max_tokens": ("max_tokens", Value.integer),
+    "parameters.seed": ("seed", Value.integer),
+    "parameters.repeat_penalty": ("repetition_penalty", Value.number),
+    "parameters.repeat_last_n": ("repetition_window", Value.integer),
+    "parameters.frequency_penalty": ("frequency_penalty", Value.number),
+    "parameters.presence_penalty": ("presence_penalty", Value.number),
+}
+# In LocalAI, zero or less turns these off, as a negative number does the seed.
+OFF_AT_ZERO = ("top_k", "top_p", "max_tokens", "repetition_penalty", "repetition_window")
 SECTIONS = ("parameters", "limit_mm_per_prompt", "template")
 
 # The rest of LocalAI's schema, by what to tell someone who set it.
@@ -77,11 +94,8 @@ HARMLESS = """
     known_input_modalities known_output_modalities pinned template.use_tokenizer_template
 """
 FOR_FRONTEND = """
-    parameters.temperature parameters.top_p parameters.top_k parameters.min_p parameters.typical_p
-    parameters.tfz parameters.max_tokens parameters.n parameters.seed parameters.echo
-    parameters.ignore_eos parameters.repeat_penalty parameters.repeat_last_n parameters.logit_bias
-    parameters.frequency_penalty parameters.presence_penalty parameters.logprobs
-    parameters.top_logprobs parameters.encoding_format parameters.pooling
+    parameters.tfz parameters.n parameters.echo parameters.ignore_eos parameters.logit_bias
+    parameters.logprobs parameters.top_logprobs parameters.encoding_format parameters.pooling
     parameters.pooling_half_life_tokens template.chat template.chat_message template.completion
     template.edit template.function template.multimodal template.reply_prefix
     template.join_chat_messages_by_character system_prompt roles stopwords cutstrings trimspace
@@ -98,7 +112,9 @@ FOR_OTHER_BACKENDS = """
     prompt_cache_all prompt_cache_ro draft_model n_draft mmproj lora_base overrides diffusers step
     cfg_scale tts
 """
-KNOWN_KEYS = frozenset([*FIELDS, *f"{HARMLESS} {FOR_FRONTEND} {FOR_OTHER_BACKENDS}".split()])
+KNOWN_KEYS = frozenset(
+    [*FIELDS, *SAMPLING, *f"{HARMLESS} {FOR_FRONTEND} {FOR_OTHER_BACKENDS}".split()]
+)
 
 
 def read_model_yaml(path: Path, engine: str) -> ModelSpec:
@@ -117,7 +133,18 @@ def read_model_yaml(path: Path, engine: str) -> ModelSpec:
     models_dir = str(path.absolute().parent)
     model_file = os.path.join(models_dir, fields["Model"])
     spec = read_model_options(ModelOptions(**fields, ModelPath=models_dir, ModelFile=model_file))
-    return replace(spec, name=values["name"].text() if "name" in values else "")
+    name = values["name"].text() if "name" in values else ""
+    return replace(spec, name=name, sampling_defaults=_read_sampling(values))
+
+
+def _read_sampling(values: dict[str, Value]) -> dict[str, float | None]:
+    sampling: dict[str, float | None] = {}
+    for key, (name, read) in SAMPLING.items():
+        if key in values:
+            number = read(values[key])
+            is_off = number < 0 if name == "seed" else number <= 0 and name in OFF_AT_ZERO
+            sampling[name] = getattr(Sampling(), name) if is_off else number
+    return sampling
 
 
 def _only_model(root: Value) -> Value:

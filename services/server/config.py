@@ -46,3 +46,5 @@ class ServerConfig:
     token: str
     tls: Tls | None
     max_message_bytes: int
+    cors_origins: tuple[str, ...] = ()
+    """The web pages that may call the HTTP API."""

@@ -25,10 +25,15 @@ def read_interval(text: str) -> float:
     return DEFAULT_INTERVAL
 
 
-async def wait_for_parent_exit(parent: int) -> None:
-    """Never returns if the watch is off, or if we began as a child of init."""
-    is_off = os.environ.get(SWITCH_VARIABLE, "").strip().lower() in ("false", "0", "no", "off")
-    if is_off or parent <= 1:
+async def wait_for_parent_exit(parent: int, *, by_default: bool) -> None:
+    """Never returns if the watch is off, or if we began as a child of init.
+
+    The variable overrides `by_default`, which is true for a backend that waits for LoadModel. A
+    server that was started with a model is somebody's daemon, and outlives their shell.
+    """
+    switch = os.environ.get(SWITCH_VARIABLE, "").strip().lower()
+    is_on = switch not in ("false", "0", "no", "off") if switch else by_default
+    if not is_on or parent <= 1:
         await asyncio.Event().wait()
     interval = read_interval(os.environ.get(INTERVAL_VARIABLE, ""))
     while os.getppid() == parent:

@@ -44,7 +44,7 @@ async def serve(config: ServerConfig) -> int:
         return 1
 
     stop = asyncio.create_task(signalled.wait())
-    orphaned = asyncio.create_task(wait_for_parent_exit(parent))
+    orphaned = asyncio.create_task(wait_for_parent_exit(parent, by_default=config.spec is None))
     failed = asyncio.create_task(_run_until_failure(config, host))
     await asyncio.wait([stop, orphaned, failed], return_when=asyncio.FIRST_COMPLETED)
     failure = failed.result() if failed.done() else None
@@ -77,7 +77,7 @@ async def _listen(config: ServerConfig, host: ModelHost) -> list[Listener]:
         if not (address.is_loopback or config.token):
             log.warning(
                 "%s is beyond loopback and no token is set, so anyone who can reach it can use "
-                "it; set LOCALAI_GRPC_AUTH_TOKEN, or keep it on a private network",
+                "it; set --api-key or LOCALAI_GRPC_AUTH_TOKEN, or keep it on a private network",
                 address,
             )
     return listeners

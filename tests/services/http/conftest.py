@@ -8,7 +8,8 @@ from tests.services.http.support import run_http
 def server():
     model = "--model", fetch(GRANITE, weights=False), "--name", "m"
     options = "-o", "reasoning_format:think", "-o", "max_model_len:4096", "-o", "max_requests:8"
-    with run_http(*model, *options, "--max-message-mib", "1") as server:
+    flags = "--max-message-mib", "1", "--cors-origin", "https://app.example"
+    with run_http(*model, *options, *flags) as server:
         yield server
 
 

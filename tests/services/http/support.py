@@ -1,28 +1,35 @@
 import contextlib
 import http.client
+import itertools
 import json
 import socket
+from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 
+from enginebay.common.config.schema import Adapter
+from enginebay.common.limits import Limits
 from enginebay.services.localai.client import free_address
 from tests.harness import run_server, wait_until
 
 TOKEN = "sesame"
 AUTH = {"authorization": f"Bearer {TOKEN}"}
+PARIS = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris, France"}}\n</tool_call>'
 
 
 @contextlib.contextmanager
 def run_http(*args, token=TOKEN, **kwargs):
-    """A server with both protocols. It gains `http_address` and `openai`, the official client."""
+    """A server with both protocols. It gains `http_address` and the official clients."""
     address = free_address()
     with (
         run_server("--http", address, *args, token=token, **kwargs) as server,
         openai.OpenAI(base_url=f"http://{address}/v1", api_key=TOKEN, max_retries=0) as client,
+        anthropic.Anthropic(base_url=f"http://{address}", api_key=TOKEN, max_retries=0) as claude,
     ):
         wait_until(lambda: is_listening(address))
-        server.http_address, server.openai = address, client
+        server.http_address, server.openai, server.anthropic = address, client, claude
         yield server
 
 
@@ -45,6 +52,37 @@ def fetch_text(server, path, body=None, headers=AUTH):
     with sent(server, path, body, headers) as connection:
         response = connection.getresponse()
         return response.status, response.read().decode()
+
+
+def post(server, path, **body):
+    status, text = fetch_text(server, path, body)
+    assert status == 200, text
+    return json.loads(text)
+
+
+def fetch_events(server, path, **body):
+    """The events of a Responses or Messages stream, each of which must be named for its type."""
+    status, text = fetch_text(server, path, body | {"stream": True})
+    assert status == 200, text
+    frames = [frame.split("\n") for frame in text.split("\n\n")[:-1]]
+    events = [json.loads(data.removeprefix("data: ")) for _, data in frames]
+    assert [name for name, _ in frames] == [f"event: {event['type']}" for event in events]
+    return events
+
+
+def outline(events):
+    """The events' types, with each run of one type counted once."""
+    return [kind for kind, _ in itertools.groupby(event["type"] for event in events)]
+
+
+def read_body(body_type, **fields):
+    return body_type.read(json.dumps(fields).encode(), Limits())
+
+
+def fake_model(**sampling_defaults):
+    """All that reading a body needs of a model."""
+    config = SimpleNamespace(name="m", identity="org/m", adapters=[Adapter("pirate", "/pirate")])
+    return SimpleNamespace(config=config, sampling_defaults=sampling_defaults)
 
 
 def user(text):

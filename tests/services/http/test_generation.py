@@ -7,13 +7,12 @@ import openai
 import pytest
 
 from tests.harness import CLOCK, WEATHER, chat, raw, script
-from tests.services.http.support import fetch_text, rejected, user
+from tests.services.http.support import PARIS, fetch_text, post, rejected, user
 
 # The official client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 TEXT = "Grüße from the 🌍, in several tokens."
-PARIS = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris, France"}}\n</tool_call>'
 UTC = '<tool_call>\n{"name": "get_time", "arguments": {"zone": "UTC"}}\n</tool_call>'
 PACED = {"interval": 0.003}
 
@@ -167,7 +166,13 @@ def part(**fields):
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "exclude"),
         ({"grammar": "root ::= missing"}, "missing"),
-        ({"store": True}, "store is not supported"),
+        ({"maxTokens": 1}, "did you mean 'max_tokens'"),
+        ({"guided_json": {"type": "object"}}, "would not enforce guided_json"),
+        ({"structured_outputs": {"whitespace_pattern": " "}}, "whitespace_pattern"),
+        ({"structured_outputs": {"choice": ["a"], "regex": "b"}}, "exclude"),
+        ({"continue_final_message": True, "messages": []}, "no messages"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
+        ({f"field_{index}": 1 for index in range(300)}, "over 256 fields"),
         ({"modalities": ["audio"]}, "modalities is not supported"),
         (part(type="file", file={}), "messages[0].content[0]"),
         (part(type="image_url", image_url={"url": "data:,"}), "image input"),
@@ -178,9 +183,50 @@ def test_mistakes_are_refused_before_any_stream(client, stream, fields, words):
         ask(client, "Hi", stream=stream, extra_body=fields)
 
 
-def test_neutral_values_and_labels_pass(client):
-    fields = {"store": False, "user": "u", "modalities": ["text"], "audio": None, "seed": None}
-    assert ask(client, script("ok"), **fields).choices[0].message.content == "ok"
+def test_fields_that_cannot_change_the_answer_pass_and_unknown_ones_warn_once(server, client):
+    fields = {"store": True, "keep_alive": "5m", "cache_prompt": True, "verbosity": "low"}
+    fields |= {"modalities": ["text"], "audio": None, "bad_words": [], "mirostat_tau": 5}
+    for _ in range(2):
+        reply = ask(client, script("ok"), max_tokens=-1, extra_body=fields)
+        assert reply.choices[0].message.content == "ok"
+    assert server.log.count("'mirostat_tau'") == 1
+    assert "keep_alive" not in server.log
+
+
+def test_an_overflow_has_the_code_that_frameworks_look_for(client):
+    with pytest.raises(openai.BadRequestError) as caught:
+        ask(client, "word " * 5000)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_final_message_can_be_continued(server, client):
+    messages = [*user(script(" is blue.")), {"role": "assistant", "content": "The sky"}]
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = client.chat.completions.create(model="m", messages=messages, extra_body=fields)
+    tokens = post(server, "/tokenize", messages=messages, **fields)["tokens"]
+    assert reply.choices[0].message.content == " is blue."
+    assert reply.usage.prompt_tokens == len(tokens)
+    assert post(server, "/detokenize", tokens=tokens)["prompt"].endswith("The sky")
+
+
+def test_a_suffix_is_sent_in_the_middle_format(server, client):
+    prompt = script("a + b<|fim_pad|>junk")
+    reply = client.completions.create(model="m", prompt=prompt, suffix="END")
+    written = f"<|fim_prefix|>{prompt}<|fim_suffix|>END<|fim_middle|>"
+    assert reply.usage.prompt_tokens == post(server, "/tokenize", prompt=written)["count"]
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("a + b", "stop")
+    with rejected(400, "suffix", "text"):
+        client.completions.create(model="m", prompt=[1, 2], suffix="END")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_puts_the_prompt_first(client, stream):
+    prompt = script("one two", **PACED)
+    for max_tokens, expected in ((9, prompt + "one two"), (0, prompt)):
+        reply = client.completions.create(
+            model="m", prompt=prompt, echo=True, max_tokens=max_tokens, stream=stream
+        )
+        assert "".join(c.choices[0].text for c in (reply if stream else [reply])) == expected
 
 
 @pytest.mark.parametrize("fault", ["error", "drop"])

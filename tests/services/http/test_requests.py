@@ -1,30 +1,31 @@
 """What a body asks of the core, where the scripted engine could not tell."""
 
-import json
 import re
-from types import SimpleNamespace
 
+import anthropic.types.message_create_params
+import openai.types.responses.response_create_params
 import pytest
 from openai.types import CompletionCreateParams, EmbeddingCreateParams
 from openai.types.chat import CompletionCreateParams as ChatParams
 
 from enginebay.common.chat.messages import MediaSlot
-from enginebay.common.config.schema import Adapter
 from enginebay.common.constraints import Constraint, ToolChoice
 from enginebay.common.engine import Sampling
 from enginebay.common.errors import WrongModel
-from enginebay.common.limits import Limits
-from enginebay.services.http.bodies import LABELS, ChatBody, EmbeddingsBody, TextBody
-from enginebay.services.http.requests import read_chat, served_names
+from enginebay.services.http.body import HARMLESS_FIELDS
+from enginebay.services.http.chat import ChatBody, read_request
+from enginebay.services.http.completions import TextBody
+from enginebay.services.http.messages import MessagesBody
+from enginebay.services.http.models import served_names
+from enginebay.services.http.pooling import EmbeddingsBody
+from enginebay.services.http.responses import ResponsesBody
 from tests.harness import ROOT, WEATHER
-from tests.services.http.support import user
-
-CONFIG = SimpleNamespace(name="m", identity="org/m", adapters=[Adapter("pirate", "/pirate")])
+from tests.services.http.support import fake_model, read_body, user
 
 
-def read(**fields):
-    body = ChatBody.read(json.dumps({"messages": user("Hi")} | fields).encode(), Limits())
-    return read_chat(body, CONFIG)[0]
+def read(defaults=None, **fields):
+    body = read_body(ChatBody, **{"messages": user("Hi")} | fields)
+    return read_request(body, fake_model(**defaults or {}))
 
 
 def test_every_sampling_field_arrives():
@@ -45,6 +46,34 @@ def test_every_sampling_field_arrives():
     }
     assert read(**values, logprobs=True, top_logprobs=3).sampling == Sampling(**values, logprobs=3)
     assert read(top_k=-1).sampling == Sampling()
+
+
+def test_defaults_fill_only_what_the_request_leaves_out():
+    defaults = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "max_tokens": 50}
+    assert read(defaults).sampling == Sampling(**defaults)
+    overridden = read(defaults, temperature=0, top_k=-1, top_p=None, max_tokens=-1)
+    assert overridden.sampling == Sampling(temperature=0, top_p=0.9)
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "source"),
+    [
+        ({"json": {"type": "null"}}, "json_schema", '{"type":"null"}'),
+        ({"json": '{"type": "null"}'}, "json_schema", '{"type": "null"}'),
+        ({"json_object": True}, "json_schema", '{"type":"object"}'),
+        ({"regex": "a+"}, "regex", "a+"),
+        ({"choice": ["C++", "naïve one"]}, "regex", r"C\x2b\x2b|naïve\x20one"),
+        ({"grammar": 'root ::= "a"'}, "gbnf", 'root ::= "a"'),
+        ({"structural_tag": "{}"}, "structural_tag", "{}"),
+    ],
+)
+def test_structured_outputs(fields, kind, source):
+    assert read(structured_outputs=fields).constraint == Constraint(kind, source)
+
+
+def test_text_parts_are_joined_by_a_newline():
+    parts = [{"type": "text", "text": text} for text in ("one", "", "two")]
+    assert read(messages=user(parts)).prompt.messages[0].text == "one\ntwo"
 
 
 def test_tools_formats_and_template_variables_arrive():
@@ -82,7 +111,7 @@ def test_media_keep_their_places():
 
 
 def test_adapters_are_model_names():
-    assert served_names(CONFIG) == ["m", "pirate", "none"]
+    assert served_names(fake_model().config) == ["m", "pirate", "none"]
     names = ("m", "org/m", "pirate", "none")
     assert [read(model=name).adapter for name in names] == [None, None, "pirate", "none"]
     with pytest.raises(WrongModel, match="pirate"):
@@ -95,9 +124,11 @@ def test_adapters_are_model_names():
         (ChatBody, ChatParams.__args__[0]),
         (TextBody, CompletionCreateParams.__args__[0]),
         (EmbeddingsBody, EmbeddingCreateParams),
+        (ResponsesBody, openai.types.responses.response_create_params.ResponseCreateParamsBase),
+        (MessagesBody, anthropic.types.message_create_params.MessageCreateParamsBase),
     ],
 )
 def test_each_field_of_the_official_client_is_served_or_documented_as_not(body, params):
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/http.md").read_text()))
-    assert set(params.__annotations__) - {*body.__struct_fields__, *body.unsupported} <= LABELS
-    assert {*body.unsupported, *LABELS} <= documented
+    unread = {*params.__annotations__, *body.unsupported, *HARMLESS_FIELDS}
+    assert unread - set(body.__struct_fields__) - documented == set()

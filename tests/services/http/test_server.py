@@ -1,6 +1,7 @@
 """The token, sizes, disconnects, and the listener's life."""
 
 import contextlib
+import http.client
 import json
 import shutil
 import signal
@@ -19,7 +20,7 @@ from enginebay.services.http.app import build_app
 from enginebay.services.localai.client import free_address, spawned
 from tests.checkpoints import SMOLLM, fetch
 from tests.harness import RUN_SH, script, wait_until
-from tests.services.http.support import fetch_text, rejected, run_http, sent, user
+from tests.services.http.support import AUTH, fetch_text, rejected, run_http, sent, user
 
 # The official client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -37,9 +38,9 @@ def num_open(server):
     return sum(metric(server, f"enginebay_requests_{state}") for state in ("running", "waiting"))
 
 
-@pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer sésame"}])
+@pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer sésame"}, {"x-api-key": "no"}])
 def test_only_health_is_open_without_the_token(server, headers):
-    routes = build_app(SimpleNamespace(token="", max_message_bytes=0), None).routes
+    routes = build_app(SimpleNamespace(token="", max_message_bytes=0, cors_origins=()), None).routes
     statuses = {
         route.path: fetch_text(server, route.path, {} if "POST" in route.methods else None, headers)
         for route in routes
@@ -47,6 +48,26 @@ def test_only_health_is_open_without_the_token(server, headers):
     assert statuses.pop("/health") == (200, '{"status":"ready"}')
     assert {status for status, _ in statuses.values()} == {401}
     assert fetch_text(server, "/health/../metrics", None, headers)[0] == 401
+
+
+def test_a_request_that_offers_an_upgrade_keeps_its_body(server):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    status, text = fetch_text(server, "/v1/completions", {"prompt": script("ok")}, AUTH | offer)
+    assert (status, json.loads(text)["choices"][0]["text"]) == (200, "ok")
+    assert "upgrade" not in server.log
+
+
+@pytest.mark.parametrize("origin", ["https://app.example", "https://other.example"])
+def test_only_a_listed_origin_gets_cors_headers(server, origin):
+    preflight = {"origin": origin, "access-control-request-method": "POST"}
+    preflight["access-control-request-headers"] = "authorization, x-api-key"
+    allowed = origin if origin == "https://app.example" else None
+    with contextlib.closing(http.client.HTTPConnection(server.http_address)) as connection:
+        for method, headers in (("OPTIONS", preflight), ("POST", {"origin": origin})):
+            connection.request(method, "/v1/messages", headers=headers)
+            with connection.getresponse() as response:
+                response.read()
+                assert response.getheader("access-control-allow-origin") == allowed
 
 
 def test_unknown_routes_and_models_have_the_error_shape(server, client):

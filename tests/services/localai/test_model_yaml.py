@@ -160,7 +160,7 @@ def test_a_backend_name_can_set_the_type(read):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("parameters: {model: m, temperature: 0}", "LocalAI itself applies parameters.temperature"),
+        ("parameters: {model: m, ignore_eos: true}", "itself applies parameters.ignore_eos"),
         (MINIMAL + "stopwords: [x]\ntemplate: {chat: y}", "applies stopwords, template.chat"),
         (MINIMAL + "gpu_layers: 9", "other backends: gpu_layers"),
         (MINIMAL + "backend: cuda12-sglang", "pass --engine sglang"),

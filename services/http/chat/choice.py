@@ -1,8 +1,8 @@
 """One sequence's outputs as a choice of a chat completion."""
 
-from typing import Any, ClassVar
+from typing import Any
 
-from ...common.parsing import (
+from ....common.parsing import (
     CallArguments,
     CallEnd,
     CallFailed,
@@ -12,16 +12,12 @@ from ...common.parsing import (
     Reasoning,
     WholeCalls,
 )
-from ...common.pipeline.request import Output
-from ...common.text.logprobs import describe_logprob, spoken_logprobs
-from ...common.text.tokenizer import Tokenizer
+from ....common.pipeline.request import Output
+from ....common.text.logprobs import describe_logprob, spoken_logprobs
+from ....common.text.tokenizer import Tokenizer
 
 
 class ChatChoice:
-    id_prefix: ClassVar = "chatcmpl"
-    whole_object: ClassVar = "chat.completion"
-    chunk_object: ClassVar = "chat.completion.chunk"
-
     def __init__(self, index: int, tokenizer: Tokenizer) -> None:
         self._index = index
         self._tokenizer = tokenizer
@@ -30,7 +26,7 @@ class ChatChoice:
         self._has_broken_call = False
 
     def chunk(self, output: Output) -> dict[str, Any] | None:
-        delta = self._write_delta(_events(output))
+        delta = self._write_delta(output.parsed)
         if not self._has_begun:
             self._has_begun = True
             delta = {"role": "assistant", "content": ""} | delta
@@ -39,7 +35,7 @@ class ChatChoice:
         return self._choice([output], "delta", delta)
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
-        folded = WholeCalls().fold(event for output in outputs for event in _events(output))
+        folded = WholeCalls().fold(event for output in outputs for event in output.parsed)
         content, reasoning = folded.content, folded.reasoning
         calls = [_write_call(call.id, call.name, call.arguments) for call in folded.calls]
         self._has_calls = bool(calls)
@@ -81,12 +77,6 @@ class ChatChoice:
             entries = [entry for output in outputs for entry in spoken_logprobs(output)]
             logprobs = {"content": [describe_logprob(entry, self._tokenizer) for entry in entries]}
         return {"index": self._index, key: value, "logprobs": logprobs, "finish_reason": reason}
-
-
-def _events(output: Output) -> list[Event]:
-    if output.events is not None:
-        return output.events
-    return [Content(output.text)] if output.text else []
 
 
 def _write_call(id: str, name: str, arguments: str) -> dict[str, Any]:
