@@ -11,15 +11,35 @@ from typing import Annotated
 import grpc
 import typer
 
+from ...common.config.engine_args import did_you_mean
 from ...common.logs import LEVEL_VARIABLE
 from ..localai import backend_pb2 as pb
 from ..localai.client import BackendClient, BackendError, spawn_backend
 from ..server.parent_watch import SWITCH_VARIABLE
-from .arguments import ConfigArgument, EngineArgsArgument, ModelArgument, OptionsArgument, fail
+from .arguments import (
+    ConfigArgument,
+    EngineArgsArgument,
+    ModelArgument,
+    ModelPositional,
+    OptionsArgument,
+    fail,
+    only_model,
+)
 from .conversation import Conversation
+from .keyboard import Keyboard
+
+COMMANDS = ("/clear", "/system", "/image", "/help", "/exit")
+HELP = """\
+/clear         Forget the conversation, but for the system message
+/system TEXT   Set the system message; with no text, remove it
+/image PATH    Show the model an image, from the next message until /clear
+/exit          Leave, as Ctrl-D does
+Ctrl-C stops an answer. Alt-Enter starts a new line, and the arrow keys recall earlier messages."""
+REFUSALS = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def chat(
+    named_model: ModelPositional = None,
     model: ModelArgument = None,
     config: ConfigArgument = None,
     option: OptionsArgument = None,
@@ -35,10 +55,12 @@ def chat(
     temperature: float = 0.7,
     max_tokens: Annotated[int, typer.Option(help="For each answer; 0 is no limit.")] = 0,
     thinking: Annotated[bool | None, typer.Option(help="[default: the template's]")] = None,
+    history: Annotated[bool, typer.Option(help="Remember what you type, for later chats.")] = True,
 ) -> None:
-    """Chat in the terminal, over the gRPC contract that LocalAI uses. Ctrl-D leaves."""
+    """Chat in the terminal, over the gRPC contract that LocalAI uses. /help lists the commands."""
+    model = only_model(named_model, model)
     if not (model or config or addr):
-        fail("name a model with --model or --config, or a running backend with --addr")
+        fail("name a model as MODEL or with --config, or a running backend with --addr")
     if (config and (addr or model)) or ((option or engine_args) and not (model or config)):
         fail("--config goes without --model and --addr, and options need a model to load")
     options = pb.PredictOptions(
@@ -52,9 +74,8 @@ def chat(
     try:
         with _connect(addr, config, load) as client:
             conversation = Conversation(client, options)
-            if system:
-                conversation.add("system", system)
-            _converse(conversation)
+            conversation.set_system(system)
+            _converse(conversation, Keyboard(conversation, saves_history=history))
     except BackendError as error:
         fail(str(error))
     except grpc.RpcError as error:
@@ -90,32 +111,62 @@ def _connect(
         yield client
 
 
-def _converse(conversation: Conversation) -> None:
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while True:
-            if question := _ask(conversation, "user").strip():
-                _take_turn(conversation, question)
+def _converse(conversation: Conversation, keyboard: Keyboard) -> None:
+    if keyboard.is_terminal:
+        typer.echo("/help lists the commands. Ctrl-D leaves.", err=True)
+    while True:
+        try:
+            line = keyboard.ask("user").strip()
+            if line and not _obey(conversation, line):
+                _take_turn(conversation, keyboard, line)
+        except KeyboardInterrupt:
+            if not keyboard.is_terminal:
+                return
+        except EOFError:
+            return
 
 
-def _take_turn(conversation: Conversation, question: str) -> None:
+def _obey(conversation: Conversation, line: str) -> bool:
+    """Whether the line was a command. Other such words, like /think, go to the model."""
+    word, *rest = line.split(maxsplit=1)
+    argument = "".join(rest)
+    match word:
+        case "/clear":
+            conversation.clear()
+        case "/system":
+            conversation.set_system(argument)
+        case "/image":
+            _attach_image(conversation, argument)
+        case "/help":
+            typer.echo(HELP, err=True)
+        case "/exit" | "/quit":
+            raise EOFError
+        case _ if word.startswith("/") and (hint := did_you_mean(word, COMMANDS)):
+            typer.echo(f"there is no command {word}{hint}", err=True)
+        case _:
+            return False
+    return True
+
+
+def _attach_image(conversation: Conversation, text: str) -> None:
+    # A terminal quotes or escapes the name of a file that is dragged onto it.
+    path = Path(os.path.expanduser(text.strip("'\"").replace("\\ ", " ")))
+    try:
+        conversation.attach_image(path.read_bytes())
+    except (OSError, ValueError) as error:
+        typer.echo(f"/image needs the path of an image file: {error}", err=True)
+
+
+def _take_turn(conversation: Conversation, keyboard: Keyboard, question: str) -> None:
     conversation.add("user", question)
     try:
         while calls := conversation.answer():
             for call in calls:
-                conversation.add("tool", _ask(conversation, "result"), tool_call_id=call.id)
-    except KeyboardInterrupt:
+                conversation.add("tool", keyboard.ask("result"), tool_call_id=call.id)
+    except KeyboardInterrupt:  # While a call awaited its result.
         conversation.take_back_turn()
     except grpc.RpcError as error:
-        if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
+        if error.code() not in REFUSALS:
             raise
         typer.echo(f"refused: {error.details()}", err=True)
         conversation.take_back_turn()
-
-
-def _ask(conversation: Conversation, speaker: str) -> str:
-    if sys.stdin.isatty():
-        return input(f"{speaker}> ")
-    line = input()
-    conversation.show(speaker, line)
-    conversation.end_line()
-    return line

@@ -1,5 +1,7 @@
 """A conversation over the Backend contract, shown in a terminal as it streams."""
 
+import base64
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -22,23 +24,47 @@ class Conversation:
         self._options.UseTokenizerTemplate = True
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._speaker = ""
+        self._num_accepted_images = 0
 
     def add(self, role: str, content: str, **fields: Any) -> None:
         self._options.Messages.add(role=role, content=content, **fields)
 
+    def set_system(self, text: str) -> None:
+        """Replace the system message; an empty text removes it."""
+        messages = self._options.Messages
+        if messages and messages[0].role == "system":
+            del messages[0]
+        if text:
+            messages.insert(0, pb.Message(role="system", content=text))
+
+    def attach_image(self, file: bytes) -> None:
+        """The contract has no images within messages, so each goes with every later request."""
+        self._options.Images.append(base64.b64encode(file).decode())
+
+    def clear(self) -> None:
+        messages = self._options.Messages
+        del messages[sum(message.role == "system" for message in messages) :]
+        del self._options.Images[:]
+        self._num_accepted_images = 0
+
     def take_back_turn(self) -> None:
-        """Forget everything since the user last spoke, that message included."""
+        """Forget everything since the user last spoke, that message and its images included."""
+        del self._options.Images[self._num_accepted_images :]
         while self._options.Messages and self._options.Messages.pop().role != "user":
             pass
 
     def answer(self) -> list[pb.ToolCallDelta]:
-        """Stream the assistant's next turn, and return the calls that it made."""
+        """Stream the assistant's next turn, and return the calls that it made.
+
+        Ctrl-C ends the turn early, and what was said so far stays in the conversation.
+        """
         stream = self._client.call("PredictStream", self._options)
         try:
             turn, last = self._read(stream)
         finally:
             stream.cancel()
             self.end_line()
+        self._num_accepted_images = len(self._options.Images)
         calls = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in turn.tool_calls
@@ -49,7 +75,7 @@ class Conversation:
             reasoning_content=turn.reasoning_content,
             tool_calls=json.dumps(calls) if calls else "",
         )
-        self._console.print(_describe_speed(last), style="dim")
+        self._console.print(_describe_speed(last) if last else "[stopped]", style="dim")
         return list(turn.tool_calls)
 
     def show(self, speaker: str, text: str) -> None:
@@ -64,19 +90,22 @@ class Conversation:
             self._console.print()
         self._speaker = ""
 
-    def _read(self, stream: Iterable[pb.Reply]) -> tuple[pb.ChatDelta, pb.Reply]:
+    def _read(self, stream: Iterable[pb.Reply]) -> tuple[pb.ChatDelta, pb.Reply | None]:
+        """The turn, and its last reply unless Ctrl-C came first."""
         turn, reply = pb.ChatDelta(), pb.Reply()
-        for reply in stream:
-            for delta in reply.chat_deltas or [pb.ChatDelta(content=reply.message.decode())]:
-                self.show("thinking", delta.reasoning_content)
-                self.show("assistant", delta.content)
-                for call in delta.tool_calls:
-                    self.show("call", f"{call.name}({call.arguments})")
-                    self.end_line()
-                turn.content += delta.content
-                turn.reasoning_content += delta.reasoning_content
-                turn.tool_calls.extend(delta.tool_calls)
-        return turn, reply
+        with contextlib.suppress(KeyboardInterrupt):
+            for reply in stream:
+                for delta in reply.chat_deltas or [pb.ChatDelta(content=reply.message.decode())]:
+                    self.show("thinking", delta.reasoning_content)
+                    self.show("assistant", delta.content)
+                    for call in delta.tool_calls:
+                        self.show("call", f"{call.name}({call.arguments})")
+                        self.end_line()
+                    turn.content += delta.content
+                    turn.reasoning_content += delta.reasoning_content
+                    turn.tool_calls.extend(delta.tool_calls)
+            return turn, reply
+        return turn, None
 
 
 def _describe_speed(last: pb.Reply) -> str:
