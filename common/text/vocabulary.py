@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llguidance import LLTokenizer
-from tokenizers import Tokenizer
 
 from ..errors import Unsupported
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 
 def build_vocabulary(
-    tokenizer: Tokenizer | str, eos_token_ids: Sequence[int], num_logits: int = 0
+    tokenizer: "Tokenizer | str", eos_token_ids: Sequence[int], num_logits: int = 0
 ) -> LLTokenizer:
     """Build the trie from a `tokenizers.Tokenizer` or its JSON. It takes a second, so keep it.
 
     A model can have more logits than its tokenizer has tokens, or fewer. Masks cover both.
     """
+    from tokenizers import Tokenizer  # A server imports nothing slow before its first load.
+
     source: Any = Tokenizer.from_str(tokenizer) if isinstance(tokenizer, str) else tokenizer
     if source.padding or source.truncation:
         # llguidance tokenizes the text that a grammar forces, which must not be padded or cut.
@@ -32,7 +36,7 @@ def build_vocabulary(
         ) from None
 
 
-def backend_of(hf_tokenizer: Any) -> Tokenizer:
+def backend_of(hf_tokenizer: Any) -> "Tokenizer":
     """The `tokenizers.Tokenizer` inside one of transformers' tokenizers."""
     if (backend := getattr(hf_tokenizer, "backend_tokenizer", None)) is None:
         raise Unsupported("constrained decoding needs a model with a tokenizer.json")

@@ -1,9 +1,11 @@
-"""The file behind each of a request's `mm_items`. Blocking."""
+"""Reads the image file that each of a request's `mm_items` holds or points to. It blocks."""
 
-import http.client
 import time
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
+
+import urllib3
 
 from ...common.config.schema import ModelConfig
 from ...common.errors import InvalidRequest
@@ -13,7 +15,7 @@ from ...common.pipeline.request import InlineMedia
 FETCH_SECONDS = 30.0
 READ_BYTES = 1 << 20
 MAX_LOCATION_CHARS = 4096
-CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+URL_SCHEMES = ("http", "https")
 
 
 def read_item(item: str, label: str, config: ModelConfig, max_bytes: int) -> bytes:
@@ -22,10 +24,10 @@ def read_item(item: str, label: str, config: ModelConfig, max_bytes: int) -> byt
     try:
         if len(item) <= MAX_LOCATION_CHARS:
             for source in sources:
-                read = _read_url if urlsplit(source).scheme in CONNECTIONS else _read_file
+                read = _read_url if urlsplit(source).scheme in URL_SCHEMES else _read_file
                 if (data := read(item, source, max_bytes)) is not None:
                     return data
-    except (OSError, ValueError, http.client.HTTPException) as error:
+    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
         raise InvalidRequest(f"{label} cannot be read: {error}") from None
     try:
         return media_bytes(InlineMedia("image", item, label))
@@ -50,21 +52,21 @@ def _read_url(item: str, prefix: str, max_bytes: int) -> bytes | None:
     if not _is_below(url, urlsplit(prefix)):
         return None
     deadline = time.monotonic() + FETCH_SECONDS
-    connection = CONNECTIONS[url.scheme](url.netloc, timeout=FETCH_SECONDS)
-    try:
-        connection.request("GET", f"{url.path}?{url.query}" if url.query else url.path)
-        response = connection.getresponse()
-        if response.status != http.client.OK:
+    target = f"{url.path}?{url.query}" if url.query else url.path
+    # The host comes from the listed prefix, so a URL that two parsers read differently is harmless.
+    with (
+        urllib3.connection_from_url(prefix, timeout=FETCH_SECONDS, retries=False) as pool,
+        pool.urlopen("GET", target, redirect=False, preload_content=False) as response,
+    ):
+        if response.status != HTTPStatus.OK:
             raise ValueError(f"its server answered with the status {response.status}")
         data = bytearray()
-        while piece := response.read1(READ_BYTES):
+        while piece := response.read1(READ_BYTES, decode_content=False):
             data += piece
             _check_size(len(data), max_bytes)
             if time.monotonic() > deadline:
                 raise TimeoutError(f"it took over {FETCH_SECONDS:g} s")
         return bytes(data)
-    finally:
-        connection.close()
 
 
 def _is_below(url: SplitResult, prefix: SplitResult) -> bool:

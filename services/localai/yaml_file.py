@@ -4,7 +4,6 @@ Go reads a scalar by the type of the field that it fills: `name: 007` is text, `
 unless a boolean is wanted. So this works on the node tree, not on PyYAML's guesses.
 """
 
-import codecs
 import logging
 import math
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
+from yaml.reader import ReaderError
 
 from ...common.config.options import BOOLEANS
 from ...common.errors import LoadError
@@ -21,10 +21,6 @@ log = logging.getLogger(__name__)
 
 # libyaml, of which Go's parser is a port, takes tabs between tokens; PyYAML's own does not.
 LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
-ENCODINGS = (
-    ("utf-32", (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
-    ("utf-16", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
-)
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 MAX_DEPTH = 64
 TRUTH = BOOLEANS | {"y": True, "n": False}
@@ -33,7 +29,6 @@ OLD_TRUTH_IN_GO = re.compile(r"[yYnN]|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF"
 INTEGER = re.compile(r"[-+]?([0-9]+|0x[0-9a-f]+|0o[0-7]+|0b[01]+)", re.IGNORECASE)
 OLD_OCTAL = re.compile(r"[-+]?0[0-7]+")
 DECIMAL = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)(e[-+]?[0-9]+)?", re.IGNORECASE)
-CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 # What a word processor or a web page leaves in pasted text. YAML takes it for part of a word.
 PASTED = re.compile(r"^[^\S \t\n]|^[\u200b\ufeff“”‘’]|[^\S \t\n]\Z|[\u200b\ufeff]\Z")
 
@@ -151,11 +146,17 @@ class Value:
 
 
 def read_yaml(path: Path) -> Value:
-    text = _read_text(path)
     try:
-        nodes = [node for node in yaml.compose_all(text, LOADER) if node.tag != NULL]
+        data = path.read_bytes()
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        nodes = [node for node in yaml.compose_all(data, LOADER) if node.tag != NULL]
+    except ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise LoadError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
-        raise LoadError(_describe(error, path, text)) from None
+        raise LoadError(_describe(error, path, data)) from None
     if not nodes:
         raise LoadError(f"{path} is empty; it needs at least `parameters: {{model: ID_OR_DIR}}`")
     first, *others = (Value(path, "", node.start_mark.line + 1, node) for node in nodes)
@@ -164,31 +165,13 @@ def read_yaml(path: Path) -> Value:
     return first
 
 
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for name, marks in ENCODINGS if data.startswith(marks)), "utf-8")
-    try:
-        text = re.sub(r"\r+\n|\r", "\n", data.decode(encoding).removeprefix("\ufeff"))
-    except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, errors="replace")
-    else:
-        if not (found := CONTROL_CHARACTER.search(text)):
-            return text
-        before = text[: found.start()]
-    line = before.count("\n") + 1
-    raise LoadError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8")
-
-
-def _describe(error: yaml.MarkedYAMLError, path: Path, text: str) -> str:
+def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:
     # After a missing colon or quote, the parser gives up some lines below the mistake.
     is_earlier = any(word in (error.context or "") for word in ("simple key", "quoted", "flow"))
     mark = error.context_mark if is_earlier else error.problem_mark
-    lines = text.split("\n")
+    lines = data.splitlines()
     index = min(mark.line if mark else 0, len(lines) - 1)
-    if re.match(r" *\t", lines[index]):
+    if re.match(rb" *\t", lines[index]):
         return f"{path}, line {index + 1}: YAML cannot be indented with tabs; use spaces"
     return (
         f"{path}, line {index + 1}: this is not valid YAML ({error.problem}); check the "
