@@ -21,18 +21,20 @@ while (($#)); do
   shift
 done
 
-case $engine in
-  transformers | vllm | sglang | trtllm) name=$engine ;;
-  scripted) name=transformers ;;
-  *)
-    echo "enginebay: there is no engine named '$engine'; choose from transformers, vllm, sglang, trtllm" >&2
-    exit 1
-    ;;
-esac
-
+name=$engine
+[[ $engine == scripted ]] && name=transformers
 environment=$root/.venvs/$name
-if [[ ! -x $environment/bin/enginebay ]]; then
-  printf 'enginebay: the %s engine is not installed; run: %q %s\n' "$name" "$root/install.sh" "$name" >&2
+if [[ ! $name =~ ^[a-z0-9_]+$ || ! -x $environment/bin/enginebay ]]; then
+  # An engine is a folder with a requirements.txt. A packaged copy has no such folders to list.
+  engines=''
+  for file in "$root"/backends/*/requirements.txt; do
+    [[ -f $file ]] && engines+=", $(basename "$(dirname "$file")")"
+  done
+  if [[ -n $engines && $engines, != *", $name,"* ]]; then
+    echo "enginebay: there is no engine named '$engine'; choose from ${engines#, }" >&2
+  else
+    printf 'enginebay: the %s engine is not installed; run: %q %q\n' "$name" "$root/install.sh" "$name" >&2
+  fi
   exit 1
 fi
 if [[ -f $environment/enginebay.env ]]; then

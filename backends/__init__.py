@@ -2,12 +2,13 @@
 
 import importlib
 
+from ..common.config.engines import ENGINE_TABLE
 from ..common.config.schema import ModelConfig
 from ..common.engine import Engine
 from ..common.errors import LoadError
 from .shared.versions import describe_mismatch
 
-ENGINES = ("transformers", "vllm", "sglang", "trtllm")
+ENGINES = tuple(ENGINE_TABLE)
 SCRIPTED = "scripted"
 
 

@@ -6,13 +6,10 @@ set -euo pipefail
 fail() { echo "package.sh: $*" >&2; exit 1; }
 
 engine=${1:-transformers}
-case $engine in
-  transformers | vllm | sglang | trtllm) ;;
-  *) fail "there is no engine named '$engine'; choose from transformers, vllm, sglang, trtllm" ;;
-esac
 [[ $(uname) == Linux ]] || fail "packages are for Linux; here, use ./run.sh register BACKENDS_DIR"
 
 CDPATH='' cd -P "$(dirname "${BASH_SOURCE[0]}")/.."
+[[ -f backends/$engine/requirements.txt ]] || fail "there is no engine named '$engine'; see ./install.sh --help"
 environment=.venvs/$engine
 [[ -e $environment/external ]] && fail "$engine is your own build (install.sh --python), which cannot be packaged"
 [[ -x $environment/bin/enginebay ]] || ./install.sh "$engine"

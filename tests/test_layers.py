@@ -5,10 +5,15 @@ from importlib.util import resolve_name
 
 import pytest
 
+from enginebay.common.config.engines import ENGINE_TABLE
 from tests.harness import ROOT
 
 LAYERS = ("common", "backends", "services")
-ENGINE_PACKAGES = {"vllm": "vllm", "sglang": "sglang", "tensorrt_llm": "trtllm"}
+ENGINE_PACKAGES = {
+    entry.packages[0].replace("-", "_"): name
+    for name, entry in ENGINE_TABLE.items()
+    if name != "transformers"  # Every engine reads tokenizers and configs with it.
+}
 SOURCES = [path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
 
 
@@ -44,3 +49,12 @@ def test_each_import_is_in_its_layer():
 )
 def test_the_rule_would_catch_a_stray_import(module):
     assert not is_allowed(next(path for path in SOURCES if path.parts[0] == "common"), module)
+
+
+def test_the_table_of_engines_matches_the_folders():
+    folders = {path.parent.name for path in ROOT.glob("backends/*/requirements.txt")}
+    assert folders == ENGINE_TABLE.keys()
+    for name, entry in ENGINE_TABLE.items():
+        module, function = entry.argument_reader.split(":")
+        source = (ROOT / "backends" / name / f"{module.replace('.', '/')}.py").read_text()
+        assert f"def {function}(" in source

@@ -14,16 +14,10 @@ from msgspec.structs import replace
 
 from ...backends import SCRIPTED
 from ...backends.shared.versions import describe_mismatch
+from ...common.config.engines import ENGINE_TABLE
 from ...common.config.schema import ModelConfig
 from ...common.errors import EnginebayError, LoadError
 
-# The module and function with which each adapter checks its arguments.
-ARGUMENT_READERS = {
-    "transformers": ("load.arguments", "read_arguments"),
-    "vllm": ("arguments", "read_user_args"),
-    "sglang": ("server_args", "build_server_args"),
-    "trtllm": ("arguments", "read_user_args"),
-}
 # A load only warns of a misspelt key, but nobody means to have one.
 SIGN_OF_MISSPELLING = "did you mean"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
@@ -136,7 +130,7 @@ def _check_engine_args(config: ModelConfig) -> None:
     """This imports the engine, since only the installed release knows its arguments."""
     if config.engine == SCRIPTED:
         return
-    module, function = ARGUMENT_READERS[config.engine]
+    module, function = ENGINE_TABLE[config.engine].argument_reader.split(":")
     try:
         reader = importlib.import_module(f"...backends.{config.engine}.{module}", __package__)
     except ImportError as error:

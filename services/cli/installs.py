@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ...backends import ENGINES
-from ...backends.shared.versions import PACKAGES
+from ...common.config.engines import ENGINE_TABLE
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,9 @@ def _in_this_environment(engine: str) -> Install | None:
 
 
 def _version(engine: str, path: list[str]) -> str | None:
-    return next(filter(None, (_package_version(name, path) for name in PACKAGES[engine])), None)
+    return next(
+        filter(None, (_package_version(name, path) for name in ENGINE_TABLE[engine].packages)), None
+    )
 
 
 def _package_version(name: str, path: list[str]) -> str | None:
