@@ -3,13 +3,16 @@
 
 import dataclasses
 import logging
+import sys
 from collections.abc import Mapping
+from importlib import metadata
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from vllm.config import VllmConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.layers.quantization import QuantizationMethods
 
 from ...common.config.engine_args import did_you_mean, select_engine_args
 from ...common.config.options import convert, read_value
@@ -19,6 +22,7 @@ from ..shared.imposed import impose
 from ..shared.lora import StagedAdapter
 from ..shared.versions import describe_mismatch
 from .pooling import pooler_config
+from .tokenizer import fitting_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +36,12 @@ SAME_NAME = (
 # corrupt the output of an encoder, so only "off" is passed on.
 AUTOMATIC = ("enable_prefix_caching", "enable_chunked_prefill")
 LONGEST_THAT_FITS = -1
+PLUGINS = {"bitsandbytes": "vllm-bnb-plugin"}
 
 
 def read_user_args(config: ModelConfig) -> dict[str, Any]:
     """The model's own engine arguments, checked against the installed release."""
+    _check_plugins(config)
     hints = _hints(AsyncEngineArgs)
     return {
         name: _checked(name, value, hints[name])
@@ -58,6 +64,20 @@ def build_args(
         if isinstance(value := getattr(args, name), dict) and (nested := _dataclass(hints[name])):
             setattr(args, name, nested(**value))
     return args
+
+
+def _check_plugins(config: ModelConfig) -> None:
+    """vLLM has moved some formats out to plug-ins, and without one it calls the format unknown."""
+    stored = config.checkpoint.text_config.get("quantization_config") or {}
+    wanted = {config.settings.quantization, config.settings.load_format, stored.get("quant_method")}
+    installed = {plugin.name for plugin in metadata.entry_points(group="vllm.general_plugins")}
+    if missing := (wanted & PLUGINS.keys()) - installed - set(get_args(QuantizationMethods)):
+        method = min(missing)
+        raise LoadError(
+            f"vLLM needs a plug-in for {method}; run "
+            f"`uv pip install --python {sys.executable} {PLUGINS[method]}`, "
+            "or use the transformers engine"
+        )
 
 
 def _defaults(config: ModelConfig, adapters: Mapping[str, StagedAdapter]) -> dict[str, Any]:
@@ -97,6 +117,7 @@ def _required(config: ModelConfig, adapters: Mapping[str, StagedAdapter]) -> dic
     if config.checkpoint.task == "generate":
         values |= {
             "runner": "generate",
+            "tokenizer": fitting_tokenizer(config),
             "skip_tokenizer_init": False,
             "logprobs_mode": "raw_logprobs",
             # Grammars are llguidance's, and they span the reasoning too.

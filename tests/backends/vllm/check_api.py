@@ -4,9 +4,11 @@ It needs no accelerator, so it runs on the official package too: see check-offic
 """
 
 import dataclasses
+import importlib.util
 import inspect
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -15,13 +17,16 @@ import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from transformers import AutoTokenizer
 from vllm.config import CacheConfig, DeviceConfig, KVTransferConfig, VllmConfig
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, PoolingRequestOutput, RequestOutput
 from vllm.renderers import renderer_from_config
 from vllm.sampling_params import SamplingParams
+from vllm.tokenizers import get_tokenizer
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.structured_output.backend_guidance import GuidanceBackend
 
 from enginebay.backends.shared.lora import StagedAdapter
 from enginebay.backends.vllm import engine, pooling, prompts, sampling, scoring
@@ -33,6 +38,8 @@ from enginebay.common.engine import Feature, GenerateRequest, Media, PoolRequest
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import InvalidRequest, LoadError, Unsupported
 from tests.checkpoints import MINILM, SMOLLM, SMOLVLM, fetch
+
+WEIGHTS = shutil.ignore_patterns("*.safetensors")
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +119,31 @@ def test_nested_configs_become_vllms_classes():
 def test_a_bad_argument_is_named(engine_args, words):
     with pytest.raises(LoadError, match=words):
         arguments(**engine_args)
+
+
+@pytest.mark.parametrize("key", ["quantization", "load_format"])
+def test_bitsandbytes_names_its_plugin(key):
+    if importlib.util.find_spec("vllm_bnb_plugin"):
+        assert getattr(arguments(**{key: "bitsandbytes"}), key) == "bitsandbytes"
+    else:
+        with pytest.raises(LoadError, match=r"install .* vllm-bnb-plugin"):
+            arguments(**{key: "bitsandbytes"})
+
+
+def test_grammars_work_with_a_token_that_has_no_logit(tmp_path):
+    """Gemma 3 1B's tokenizer has its image token one past the end of the vocabulary."""
+    folder = shutil.copytree(fetch(SMOLLM, weights=False), tmp_path / "model", ignore=WEIGHTS)
+    original = AutoTokenizer.from_pretrained(folder, extra_special_tokens={"image_token": "<img>"})
+    original.save_pretrained(folder)
+    config = resolve(ModelSpec(model=str(folder)), "vllm", weights=False)
+    num_logits = config.checkpoint.text_config["vocab_size"]
+    assert len(original) == num_logits + 1
+
+    given = build_args(replace(config, scratch_dir=str(tmp_path)), {}, {}).tokenizer
+    tokenizer = get_tokenizer(given)
+    assert GuidanceBackend._build_ll_tokenizer(tokenizer, num_logits).vocab_size == num_logits
+    assert tokenizer.encode("<|im_start|>Hé 12") == original.encode("<|im_start|>Hé 12")
+    assert arguments().tokenizer == configure().tokenizer_path
 
 
 def test_dropped_and_overruled_arguments_warn(caplog):
