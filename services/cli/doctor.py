@@ -1,7 +1,6 @@
 """`enginebay doctor`."""
 
 import platform
-import subprocess
 import sys
 from importlib import metadata
 
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ...backends import ENGINES, SCRIPTED
+from ...backends.shared.gpu import AMD_DEVICE, explain_unusable_gpu, find_nvidia_gpus
 from ...backends.shared.versions import pinned_version
 from ...common.logs import CONTROL_CHARACTERS
 from .arguments import ConfigArgument, current_engine
@@ -18,7 +18,6 @@ from .installs import Install, find_installs, find_root
 
 GIB = 1 << 30
 LIBRARIES = ("enginebay", "torch", "transformers", "tokenizers", "llguidance", "grpcio")
-GPU_QUERY = ("--query-gpu=name,memory.free,memory.total,driver_version", "--format=csv,noheader")
 
 
 def doctor(config: ConfigArgument = None) -> None:
@@ -32,6 +31,8 @@ def doctor(config: ConfigArgument = None) -> None:
     diagnosis = Diagnosis()
     if engine != SCRIPTED and engine not in installs:
         diagnosis.problems.append(f"{engine} is not installed; {_how_to_install(engine)}")
+    if engine != SCRIPTED and (problem := explain_unusable_gpu(engine)):
+        diagnosis.warnings.append(problem)
     if config:
         diagnose_model(config, engine, diagnosis)
         _show(console, "Model", diagnosis.facts)
@@ -57,18 +58,17 @@ def _describe_hardware() -> list[tuple[str, str]]:
 
 def _describe_gpus() -> list[tuple[str, str]]:
     try:
-        result = subprocess.run(
-            ["nvidia-smi", *GPU_QUERY], capture_output=True, text=True, timeout=20, check=True
+        gpus = find_nvidia_gpus()
+    except OSError as error:
+        return [("GPU", str(error))]
+    rows = [
+        (
+            f"GPU {index}",
+            f"{gpu.name}, {gpu.free_memory} free of {gpu.total_memory}, driver {gpu.driver}",
         )
-    except FileNotFoundError:
-        return [("GPU", "no NVIDIA driver")]
-    except (OSError, subprocess.SubprocessError):
-        return [("GPU", "nvidia-smi fails; run it to see why")]
-    rows = (line.rsplit(", ", 3) for line in result.stdout.splitlines() if line.count(", ") >= 3)
-    return [
-        (f"GPU {index}", f"{name}, {free} free of {total}, driver {driver}")
-        for index, (name, free, total, driver) in enumerate(rows)
+        for index, gpu in enumerate(gpus)
     ]
+    return rows or [("GPU", "AMD" if AMD_DEVICE.exists() else "no NVIDIA or AMD driver")]
 
 
 def _describe_engine(engine: str, install: Install | None) -> str:
