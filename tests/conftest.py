@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from enginebay.backends import ENGINES
+
+# A server that is started with a model would otherwise outlive a test run that is killed.
+os.environ["LOCALAI_BACKEND_PARENT_WATCH"] = "on"
 
 
 def pytest_addoption(parser):

@@ -21,6 +21,7 @@ def test_a_standalone_server_takes_the_usual_flags_and_outlives_its_shell():
     command += ["--host", host, "--port", port, "--api-key", "k", "--max-model-len", "77"]
     command += ["-o", "max_new_tokens=2"]
     env = os.environ | {"LOCALAI_BACKEND_PARENT_WATCH_INTERVAL": "1ms"}
+    del env["LOCALAI_BACKEND_PARENT_WATCH"]
     client = openai.OpenAI(base_url=f"http://{host}:{port}/v1", api_key="k", max_retries=0)
 
     def models():
