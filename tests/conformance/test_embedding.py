@@ -3,12 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
 
 from enginebay.common.engine import Feature
 from enginebay.services.localai import backend_pb2 as pb
 from tests.checkpoints import MINILM, fetch
 from tests.conformance.capabilities import LACKS
+from tests.conformance.test_http import connect
 from tests.harness import Code, raw, refused
 
 MAX_LENGTH = 256
@@ -106,3 +108,17 @@ def test_pooling_none_gives_every_token(load, engine, original):
         assert reply.layout == pb.EMBEDDING_LAYOUT_PER_TOKEN
         assert (reply.tokens, reply.dim) == expected.shape
         np.testing.assert_allclose(reply.embeddings, expected.flatten(), atol=1e-3)
+
+
+def test_http_shortens_embeddings_and_scores_by_cosine(minilm, original):
+    texts = TEXTS[0], "A kitten rests on a rug.", "Stocks fell."
+    expected = original.encode(texts)
+    with connect(minilm) as client:
+        short = client.embeddings.create(model=MINILM, input=texts[0], dimensions=64)
+        body = {"text_1": texts[0], "text_2": texts[1:]}
+        scores = client.post("/score", body=body, cast_to=object)["data"]
+        with pytest.raises(openai.BadRequestError, match="384"):
+            client.embeddings.create(model=MINILM, input=texts[0], dimensions=385)
+    start = expected[0, :64]
+    np.testing.assert_allclose(short.data[0].embedding, start / np.linalg.norm(start), atol=1e-3)
+    np.testing.assert_allclose([s["score"] for s in scores], expected[1:] @ expected[0], atol=1e-3)

@@ -5,6 +5,7 @@ import pytest
 
 from enginebay.services.localai import backend_pb2 as pb
 from tests.checkpoints import CROSS_ENCODER, fetch
+from tests.conformance.test_http import connect
 from tests.harness import Code, refused
 
 QUERY = "How many people live in Berlin?"
@@ -78,3 +79,14 @@ def test_bad_input_is_refused(ranker):
         rerank(ranker, QUERY, [""] * 65_537)
     with refused(Code.INVALID_ARGUMENT, "embeddings"):
         ranker.call("Embedding", pb.PredictOptions(Embeddings="a"))
+
+
+@pytest.mark.parametrize("queries", [QUERY, [QUERY, "What is Berlin known for?", QUERY]])
+def test_http_scores_pairs_in_their_order(ranker, original, queries):
+    documents = DOCUMENTS[2:]
+    each = [queries] * 3 if isinstance(queries, str) else queries
+    with connect(ranker) as client:
+        body = {"queries": queries, "documents": documents}
+        scores = client.post("/score", body=body, cast_to=object)["data"]
+    expected = original.predict(list(zip(each, documents, strict=True)))
+    np.testing.assert_allclose([entry["score"] for entry in scores], expected, atol=1e-3)
