@@ -17,7 +17,8 @@ from tests.frontend.frontend import LOCALAI_BIN, Site
 from tests.harness import ROOT, chat
 
 PACKAGES = ("common", "backends", "services")
-SOURCES = (*PACKAGES, "scripts", "run.sh", "Makefile", "pyproject.toml", "README.md", "LICENSE")
+SOURCES = (*PACKAGES, "scripts", "run.sh", "Makefile", "pyproject.toml", "setup.py")
+SOURCES += ("README.md", "LICENSE")
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 
 
@@ -34,7 +35,8 @@ def checkout(tmp_path):
     copy.mkdir()
     for name in SOURCES:
         if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+            built = shutil.ignore_patterns("__pycache__", "*.so")
+            shutil.copytree(ROOT / name, copy / name, ignore=built)
         else:
             shutil.copy(ROOT / name, copy)
     yield copy
@@ -55,11 +57,14 @@ def check_serves(command, cwd, avoiding):
         (front,) = [p for p in psutil.Process().children() if client.address in p.cmdline()]
         processes = [front, *front.children(recursive=True)]
         used = {mapping.path for process in processes for mapping in process.memory_maps()}
-    assert any("libtorch" in path for path in used)
+    assert any("kernels/cpu/lib" in path for path in used)
     assert not [path for path in used if any(Path(path).is_relative_to(a) for a in avoiding)]
 
 
-def test_the_wheel_holds_every_source_file_under_one_package(checkout, tmp_path):
+def test_the_wheel_holds_every_source_file_and_builds_without_a_compiler(
+    checkout, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CC", "false")
     files = [path for name in PACKAGES for path in (checkout / name).rglob("*") if path.is_file()]
     expected = {f"enginebay/{path.relative_to(checkout)}" for path in files}
     with zipfile.ZipFile(build_wheel(checkout, tmp_path)) as wheel:

@@ -1,0 +1,176 @@
+/* Products with quantized weights, in integers within a group of inputs and in float32 across them.
+ *
+ * The input is rounded more finely than the weights, so that it adds almost nothing to their error:
+ * to 16 bits with a scale for each row for INT8, and to 8 bits with one for each group for INT4.
+ */
+#include "matmul.h"
+
+enum { TILE_VECTORS = LANES == 4 ? 4 : 2, TILE_OUTPUTS = TILE_VECTORS * LANES, STREAM_AHEAD = 4096 };
+
+/* One row's part of a group. The operand is a float scale for each row, then [band][group][row]. */
+typedef struct {
+    int16_t values[GROUP];
+} Group16;
+
+typedef struct {
+    int8_t values[GROUP];
+    float scale;
+    int32_t offset; /* -8 times the sum of the values, which cancels the 8 added to each nibble. */
+} Group8;
+
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
+
+typedef struct {
+    const char *weights, *input;
+    const float *row_scales;
+    int num_groups, num_outputs;
+    float *output;
+    size_t stride, weights_ahead;
+} Tile;
+
+INLINE size_t group_bytes(Format format) { return format == INT8 ? sizeof(Group16) : sizeof(Group8); }
+
+static char *band_start(const Matrix *matrix, Operand operand, size_t row) {
+    size_t row_bytes = CEIL_DIV(matrix->num_inputs, GROUP) * group_bytes(matrix->format);
+    return operand.data + ROUND_UP(operand.num_rows * sizeof(float), 64) + row * row_bytes;
+}
+
+INLINE Floats scaled_input(const Matrix *matrix, const float *input, int i) {
+    Floats x = load_up_to(input + i, matrix->num_inputs - i);
+    return matrix->input_scale ? x * load_up_to(matrix->input_scale + i, matrix->num_inputs - i) : x;
+}
+
+/* The scale at which the largest of these inputs is `limit`; NaN if one is not finite. */
+INLINE float scale_for(const Matrix *matrix, const float *input, int begin, int end, float limit) {
+    Floats largest = splat(1e-30f), poison = splat(0);
+    for (int i = begin; i < end; i += LANES) {
+        Floats x = scaled_input(matrix, input, i);
+        largest = larger(largest, absolute(x));
+        poison = mul_add(x, splat(0), poison);
+    }
+    return max_lane(largest + poison) / limit + sum_lanes(poison);
+}
+
+void arrange_ints(const Matrix *matrix, Operand operand, int row, const float *input) {
+    int size = matrix->num_inputs, first = row - row % INT_TILE_ROWS;
+    size_t unit = group_bytes(matrix->format), pitch = MIN(INT_TILE_ROWS, operand.num_rows - first) * unit;
+    char *to = band_start(matrix, operand, first) + (row - first) * unit;
+    if (matrix->format == INT8) {
+        float scale = ((float *)operand.data)[row] = scale_for(matrix, input, 0, size, INT16_MAX - 1);
+        for (int begin = 0; begin < size; begin += GROUP, to += pitch)
+            for (int i = 0; i < GROUP; i += LANES) {
+                Ints values = to_nearest(scaled_input(matrix, input, begin + i) * (1 / scale));
+                Shorts narrow = __builtin_convertvector(values, Shorts);
+                memcpy(((Group16 *)to)->values + i, &narrow, sizeof narrow);
+            }
+        return;
+    }
+    for (int begin = 0; begin < size; begin += GROUP, to += pitch) {
+        Group8 *group = (Group8 *)to;
+        Floats sum = splat(0);
+        group->scale = scale_for(matrix, input, begin, begin + GROUP, INT8_MAX);
+        for (int i = 0; i < GROUP; i += LANES) {
+            Ints values = to_nearest(scaled_input(matrix, input, begin + i) * (1 / group->scale));
+            Bytes narrow = __builtin_convertvector(values, Bytes);
+            memcpy(group->values + i, &narrow, sizeof narrow);
+            sum += to_floats(values);
+        }
+        group->offset = to_nearest(splat(-8 * sum_lanes(sum)))[0];
+    }
+}
+
+/* Where vector `v` of a tile finds its outputs' items, which have `size` bytes each. */
+INLINE const char *part(const char *line, size_t strip_bytes, int v, int size) {
+    return line + v * LANES / STRIP * strip_bytes + v * LANES % STRIP * size;
+}
+
+INLINE void dot_int8(int height, Ints dots[][TILE_VECTORS], const char *line, size_t strip_bytes,
+                     const Group16 *input) {
+    UNROLL for (int r = 0; r < height; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = (Ints){0};
+    _Pragma("GCC unroll 4") for (int i = 0; i < GROUP; i += 2, line += 2 * STRIP) {
+        Ints w[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = load_int8_pairs(part(line, strip_bytes, v, 2));
+        UNROLL for (int r = 0; r < height; r++) {
+            Ints x = splat_bytes(input[r].values + i);
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = dot_pairs(dots[r][v], w[v], x);
+        }
+    }
+}
+
+INLINE void dot_int4(int height, Ints dots[][TILE_VECTORS], const char *line, size_t strip_bytes,
+                     const Group8 *input) {
+    UNROLL for (int r = 0; r < height; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = quads_begin(splat_bytes(&input[r].offset));
+    UNROLL for (int i = 0; i < GROUP; i += 4) {
+        Ints w[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            Bits both = (Bits)load(part(line + i / 8 * 4 * STRIP, strip_bytes, v, 4));
+            w[v] = (Ints)(both >> i % 8 & 0x0F0F0F0F);
+        }
+        UNROLL for (int r = 0; r < height; r++) {
+            Ints x = splat_bytes(input[r].values + i);
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = dot_quads(dots[r][v], w[v], x);
+        }
+    }
+    UNROLL for (int r = 0; r < height; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = quads_end(dots[r][v], splat_bytes(&input[r].offset));
+}
+
+INLINE void multiply_tile(int height, Format format, const Tile *tile) {
+    const size_t strip_bytes = tile->num_groups * block_bytes(format), ahead = tile->weights_ahead;
+    const char *block = tile->weights, *end = block + strip_bytes, *input = tile->input;
+    Floats sums[INT_TILE_ROWS][TILE_VECTORS];
+    UNROLL for (int r = 0; r < height; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = splat(0);
+    for (; block < end; block += block_bytes(format), input += height * group_bytes(format)) {
+        if (ahead)
+            UNROLL for (int strip = 0; strip < TILE_OUTPUTS / STRIP; strip++)
+                UNROLL for (size_t line = 0; line < block_bytes(format); line += 64)
+                    prefetch(block + strip * strip_bytes + ahead + line);
+        Ints dots[INT_TILE_ROWS][TILE_VECTORS];
+        if (format == INT8) dot_int8(height, dots, block + SCALE_BYTES, strip_bytes, (Group16 *)input);
+        else dot_int4(height, dots, block + SCALE_BYTES, strip_bytes, (Group8 *)input);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            Floats scales = load_f16(part(block, strip_bytes, v, 2));
+            UNROLL for (int r = 0; r < height; r++) {
+                Floats both = format == INT8 ? scales : scales * ((Group8 *)input)[r].scale;
+                sums[r][v] = mul_add(to_floats(dots[r][v]), both, sums[r][v]);
+            }
+        }
+    }
+    float totals[INT_TILE_ROWS][TILE_OUTPUTS];
+    UNROLL for (int r = 0; r < height; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+            store(totals[r] + v * LANES, format == INT8 ? sums[r][v] * tile->row_scales[r] : sums[r][v]);
+    for (int r = 0; r < height; r++)
+        for (int i = 0; i < TILE_OUTPUTS; i += LANES)
+            store_up_to(tile->output + r * tile->stride + i, load(totals[r] + i), tile->num_outputs - i);
+}
+
+static void run_tile(int height, Format format, const Tile *tile) {
+    if (format == INT8) WITH_HEIGHT(height, INT_TILE_ROWS, multiply_tile, INT8, tile)
+    if (format == INT4) WITH_HEIGHT(height, INT_TILE_ROWS, multiply_tile, INT4, tile)
+}
+
+void multiply_ints(const Panel *panel) {
+    const Matrix *matrix = panel->matrix;
+    const int num_rows = panel->operand.num_rows, num_bands = CEIL_DIV(num_rows, INT_TILE_ROWS);
+    Tile tile = {.num_groups = CEIL_DIV(matrix->num_inputs, GROUP), .stride = panel->stride};
+    const size_t strip_bytes = tile.num_groups * block_bytes(matrix->format);
+    /* One band streams through the weights. Several take turns to prefetch the next panel. */
+    const size_t ahead = num_bands == 1 ? ROUND_UP(STREAM_AHEAD, TILE_OUTPUTS / STRIP * strip_bytes)
+                                        : (panel->end - panel->begin) / STRIP * strip_bytes;
+    for (int band = 0, row = 0; band < num_bands; band++, row += INT_TILE_ROWS) {
+        tile.input = band_start(matrix, panel->operand, row);
+        tile.row_scales = (float *)panel->operand.data + row;
+        for (int output = panel->begin, index = 0; output < panel->end; output += TILE_OUTPUTS, index++) {
+            tile.weights = (char *)matrix->weights + output / STRIP * strip_bytes;
+            tile.num_outputs = panel->end - output;
+            tile.output = panel->output + row * panel->stride + output;
+            tile.weights_ahead = index % num_bands == band ? ahead : 0;
+            run_tile(MIN(INT_TILE_ROWS, num_rows - row), matrix->format, &tile);
+        }
+    }
+}
