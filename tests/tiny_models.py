@@ -54,10 +54,15 @@ ARCHITECTURES = {
     "qwen3": DECODER | {"head_dim": 16},
     "mistral": DECODER | {"sliding_window": 12},
     "smollm3": DECODER | {"no_rope_layers": [1, 0]},
-    "granite": DECODER | {"residual_multiplier": 0.5, "attention_multiplier": 0.2},
+    "granite": DECODER
+    | {"residual_multiplier": 0.5, "attention_multiplier": 0.2}
+    | {"embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "granitemoehybrid": DECODER
     | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 64}
     | {"mamba_n_heads": 4},
+    "ministral": DECODER | SLIDING | {"head_dim": 8},
+    "gemma": DECODER | {"head_dim": 8},
+    "phi": DECODER | {"partial_rotary_factor": 0.5},
     "gemma2": DECODER | SLIDING | {"head_dim": 8, "attn_logit_softcapping": 2.0},
     "gemma3_text": DECODER | SLIDING | {"head_dim": 8},
     "qwen3_moe": DECODER | EXPERTS | {"num_experts": 4},

@@ -4,9 +4,11 @@ import asyncio
 import hashlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from importlib import metadata
+from typing import Any
 
-import torch
-import transformers
+import numpy as np
+from numpy.typing import NDArray
 
 from ...common.config.schema import ALL_ADAPTERS, ModelConfig, Pooling
 from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, PoolRequest, Step
@@ -14,11 +16,8 @@ from ...common.engine.context import clamp_max_tokens
 from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest, Unsupported
 from ..shared.pooling import pool_states
-from ..shared.tensors import from_torch, to_torch
 from .load.arguments import read_arguments
 from .load.assembly import Assembly, assemble
-from .load.model import dtype_name
-from .run.media import MediaProcessor
 from .run.thread import StepThread, run_apart
 from .sample.grammar import MatcherFactory
 from .schedule.sequence import Sequence
@@ -49,20 +48,18 @@ async def start(config: ModelConfig) -> Engine:
 class EmbeddedEngine(Engine):
     def __init__(self, config: ModelConfig, assembly: Assembly) -> None:
         self.stepper = assembly.stepper
-        model = self.stepper.runner.model
-        self._dtype = model.dtype
+        runner, capacity = self.stepper.runner, assembly.capacity
         self._pooling = config.checkpoint.pooling
-        self._grammars = MatcherFactory(config, assembly.vocab_size)
-        self._media = MediaProcessor(config, model)
+        self._grammars = MatcherFactory(config, runner.vocab_size)
         self.info = EngineInfo(
-            version=transformers.__version__,
-            features=TEXT_FEATURES | self._media.features,
-            context_length=assembly.context_length,
-            vocab_size=assembly.vocab_size,
-            hidden_size=assembly.hidden_size,
-            device=str(model.device),
-            dtype=dtype_name(model.dtype),
-            memory=assembly.memory,
+            version=metadata.version("transformers"),
+            features=TEXT_FEATURES | (runner.media.features if runner.media else frozenset()),
+            context_length=capacity.context_length,
+            vocab_size=runner.vocab_size,
+            hidden_size=runner.hidden_size,
+            device=runner.device_name,
+            dtype=runner.dtype_name,
+            memory={"weights": runner.weight_bytes, "kv_cache": capacity.num_bytes},
         )
         self._preparing = asyncio.Semaphore(MAX_PREPARING)
         self._thread = StepThread(self.stepper)
@@ -82,15 +79,15 @@ class EmbeddedEngine(Engine):
             return await super().pool(request)
         if not 0 < len(request.token_ids) <= self.info.context_length:
             raise InvalidRequest(f"the input must have 1 to {self.info.context_length} tokens")
-        names = self.stepper.runner.adapters.names
+        names = self.stepper.runner.adapter_names
         adapter = ALL_ADAPTERS if ALL_ADAPTERS in names else next(iter(names), None)
-        parts: list[torch.Tensor] = []
+        parts: list[NDArray[Any]] = []
         sequence = Sequence(list(request.token_ids), adapter=adapter, hidden_states=parts)
         async with aclosing(self._thread.stream(sequence)) as steps:
             async for _ in steps:
                 pass
-        states = torch.cat(parts)
-        return from_torch(
+        states = np.concatenate(parts)
+        return Tensor.from_numpy(
             _pool(states, self._pooling) if request.output == Feature.EMBED else states
         )
 
@@ -101,10 +98,7 @@ class EmbeddedEngine(Engine):
         await self._thread.stop()
 
     def _prepare(self, request: GenerateRequest) -> Sequence:
-        if (
-            request.adapter is not None
-            and request.adapter not in self.stepper.runner.adapters.names
-        ):
+        if request.adapter is not None and request.adapter not in self.stepper.runner.adapter_names:
             raise InvalidRequest(f"the model has no adapter named {request.adapter!r}")
         if request.embeddings is not None:
             sequence = self._from_embeddings(request.embeddings)
@@ -115,6 +109,7 @@ class EmbeddedEngine(Engine):
         if not sequence.token_ids:
             raise InvalidRequest("the prompt is empty; give at least one token")
         sequence.sampling, sequence.adapter = request.sampling, request.adapter
+        sequence.group = request.group
         sequence.max_tokens = clamp_max_tokens(
             request.sampling.max_tokens, sequence.num_prompt_tokens, self.info.context_length
         )
@@ -129,15 +124,21 @@ class EmbeddedEngine(Engine):
                 f"input embeddings must have the shape [tokens, {self.info.hidden_size}], "
                 f"not {list(given.shape)}"
             )
-        rows = to_torch(given).to(self._dtype)
-        if not rows.isfinite().all():
+        rows = given.to_numpy().astype(np.float32)
+        largest = np.finfo(np.float16 if self.info.dtype == "float16" else np.float32).max
+        if not np.abs(rows).max() <= largest:
             raise InvalidRequest(f"input embeddings must be finite in {self.info.dtype}")
-        blocks = rows.view(torch.uint8).split(self.stepper.scheduler.pool.block_size)
-        salts = {i: hashlib.sha256(block.numpy().data).digest() for i, block in enumerate(blocks)}
+        size = self.stepper.scheduler.pool.block_size
+        salts = {
+            start // size: hashlib.sha256(rows[start : start + size].data).digest()
+            for start in range(0, len(rows), size)
+        }
         return Sequence([0] * len(rows), embeddings=rows, salts=salts)
 
     def _from_media(self, request: GenerateRequest) -> Sequence:
-        token_ids, media = self._media.process(request)
+        if (processor := self.stepper.runner.media) is None:
+            raise Unsupported(f"this model does not support {request.media[0].modality} input")
+        token_ids, media = processor.process(request)
         scheduler, sampling = self.stepper.scheduler, request.sampling
         max_rows = scheduler.limits.max_logit_rows
         is_scored_at_once = (
@@ -150,7 +151,7 @@ class EmbeddedEngine(Engine):
         return Sequence(token_ids, media=media, salts=salts)
 
 
-def _pool(states: torch.Tensor, pooling: Pooling) -> torch.Tensor:
+def _pool(states: NDArray[Any], pooling: Pooling) -> NDArray[Any]:
     if pooling.mode == "other" or pooling.has_other_modules:
         raise Unsupported("this model's own pooling needs the option task:embed")
     return pool_states(states, pooling)

@@ -1,7 +1,6 @@
 """Picks the device and dtype, and loads a checkpoint there. Every task starts here."""
 
 import logging
-import os
 from typing import Any
 
 import torch
@@ -10,10 +9,12 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from ....common.config.schema import ModelConfig, Settings
 from ....common.errors import LoadError
+from .arguments import warn_unused
+from .cores import count_threads
 
 log = logging.getLogger(__name__)
 
-INT8 = "int8"
+CPU_QUANTIZATIONS = ("int8", "int4")
 BNB_4BIT = ("bnb_4bit", "bitsandbytes")
 BNB_8BIT = "bnb_8bit"
 
@@ -41,8 +42,8 @@ def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         # Without these instructions a CPU emulates bfloat16, several times slower than float32.
         has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        is_packed = config.settings.quantization == INT8
-        return torch.bfloat16 if wants_half and has_bf16 and not is_packed else torch.float32
+        is_quantized = config.settings.quantization in CPU_QUANTIZATIONS
+        return torch.bfloat16 if wants_half and has_bf16 and not is_quantized else torch.float32
     if not wants_half:
         return torch.float32
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
@@ -83,28 +84,14 @@ def load_model(auto_class: Any, config: ModelConfig, **overrides: Any) -> PreTra
 def prepare_process(settings: Settings, device: torch.device) -> None:
     """Apply the settings that are global to torch, and name those that have no effect here."""
     transformers.logging.disable_progress_bar()
-    if settings.threads:
-        # LocalAI sends the host's core count, which may be more than a container is allowed.
-        torch.set_num_threads(min(settings.threads, _usable_cores()))
+    torch.set_num_threads(count_threads(settings.threads))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    unused = {
-        "data_parallel_size": (settings.data_parallel_size or 1) > 1,
-        "tensor_parallel_size": (settings.tensor_parallel_size or 1) > 1 and device.type != "cuda",
-        "pipeline_parallel_size": (settings.pipeline_parallel_size or 1) > 1
-        and device.type != "cuda",
-        "load_format": settings.load_format not in (None, "auto", "safetensors"),
-    }
-    for name in (name for name, is_unused in unused.items() if is_unused):
-        log.warning("ignoring %r: the embedded engine has no use for it on %s", name, device.type)
+    warn_unused(settings, device.type)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _num_gpus_wanted(settings: Settings) -> int:
@@ -121,7 +108,7 @@ def _named_device(name: str, setting: str) -> torch.device:
 
 def _quantization_config(config: ModelConfig, dtype: torch.dtype) -> BitsAndBytesConfig | None:
     name = config.settings.quantization
-    if name is None or (name == INT8 and config.checkpoint.task == "generate"):
+    if name is None or (name in CPU_QUANTIZATIONS and config.checkpoint.task == "generate"):
         return None
     if "quantization_config" in config.checkpoint.hf_config:
         log.info("the checkpoint is already quantized, and names its own method")
@@ -137,5 +124,6 @@ def _quantization_config(config: ModelConfig, dtype: torch.dtype) -> BitsAndByte
         return BitsAndBytesConfig(load_in_8bit=True)
     raise LoadError(
         f"the embedded engine cannot apply quantization {name!r} to this model; use bnb_4bit, "
-        "bnb_8bit, int8 (text generation on a CPU), or a checkpoint that is already quantized"
+        "bnb_8bit, int8 or int4 (text generation on a CPU), or a checkpoint that is already "
+        "quantized"
     )

@@ -18,8 +18,8 @@ from ..run.attention import KVCache, LayerSpec
 from ..run.lora import Adapters
 from ..run.media import MERGING_MODELS, modalities
 from ..run.paged import DecodeKernel, PagedRunner
-from ..run.runner import Runner
-from ..run.unpaged import UnpagedRunner, rope_switch
+from ..run.torch_runner import TorchRunner, rope_switch
+from ..run.unpaged import UnpagedRunner
 from ..schedule.sequence import Chunk, Sequence
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ PIECES = ((0, 4, 1), (4, 7, 3), (7, 8, 1))
 
 
 class NotPageable(Exception):
-    """Its message completes "... takes the plain path, because"."""
+    """Its message completes "... takes the unpaged path, because"."""
 
 
 class Probe:
@@ -44,13 +44,13 @@ class Probe:
         self._text_config = model.config.get_text_config(decoder=True)
         self._own_attention = private.get_attention(self._text_config)
         embedding: Any = model.get_input_embeddings()
-        vocab_size, self.hidden_size = embedding.weight.shape
+        vocab_size = len(embedding.weight)
         # Special tokens gather at the two ends of a vocabulary.
         ordinary = range(vocab_size // 4, vocab_size // 2)
         self._prompts = [random.Random(seed).choices(ordinary, k=NUM_TOKENS) for seed in (0, 1)]
-        plain = UnpagedRunner(model, adapters)
+        unpaged = UnpagedRunner(model, adapters)
         self._expected = [
-            plain.run([Chunk(Sequence(ids), 0, NUM_TOKENS, NUM_READ)])[0] for ids in self._prompts
+            unpaged.run([Chunk(Sequence(ids), 0, NUM_TOKENS, NUM_READ)])[0] for ids in self._prompts
         ]
         self.vocab_size = min(vocab_size, self._expected[0].shape[1])
 
@@ -65,7 +65,7 @@ class Probe:
         except Exception as error:  # A model's own code may object in any way.
             private.set_attention(self._text_config, self._own_attention)
             reason = error if isinstance(error, NotPageable) else f"batching raises {error!r}"
-            log.info("the model takes the plain path, one request at a time, because %s", reason)
+            log.info("the model takes the unpaged path, one request at a time, because %s", reason)
             return None
         return specs
 
@@ -76,7 +76,7 @@ class Probe:
         return self._matches(runner, self._sequences())
 
     def resumes_prompts(self) -> bool:
-        """Whether the plain path may split a prompt."""
+        """Whether the unpaged path may split a prompt."""
         try:
             return self._matches(UnpagedRunner(self._model, self._adapters), self._sequences()[:1])
         except (RuntimeError, ValueError, IndexError):
@@ -94,7 +94,7 @@ class Probe:
             for index, ids in enumerate(self._prompts)
         ]
 
-    def plain_cache_bytes(self) -> tuple[int, int]:
+    def unpaged_cache_bytes(self) -> tuple[int, int]:
         """What a sequence's own cache holds: a fixed number of bytes, and more for each token."""
         sizes = []
         for length in (1, 2):
@@ -105,7 +105,7 @@ class Probe:
         per_token = max(sizes[1] - sizes[0], 0)
         return max(sizes[0] - per_token, 0), per_token
 
-    def _matches(self, runner: Runner, sequences: list[Sequence]) -> bool:
+    def _matches(self, runner: TorchRunner, sequences: list[Sequence]) -> bool:
         steps = []
         for piece in PIECES:
             batches = runner.batches([Chunk(sequence, *piece) for sequence in sequences])

@@ -13,7 +13,7 @@ from ..schedule.sequence import Chunk
 from .attention import Batch, ChunkReader, KVCache, Reader, attending
 from .lora import Adapters
 from .media import embed_media
-from .runner import Runner
+from .torch_runner import TorchRunner
 
 if TYPE_CHECKING:
     from .graphs import Capture, DecodeGraphs
@@ -24,7 +24,7 @@ DecodeKernel = Callable[[KVCache, list[Chunk]], Reader]
 """Makes one reader for many chunks of one token each."""
 
 
-class PagedRunner(Runner):
+class PagedRunner(TorchRunner):
     def __init__(
         self,
         model: PreTrainedModel,
@@ -100,7 +100,7 @@ class PagedRunner(Runner):
                 sequence.embeddings = embed_media(self.model, media)
         if sequence.embeddings is None or chunk.start >= len(sequence.embeddings):
             return None
-        return sequence.embeddings[chunk.start : chunk.end]
+        return torch.as_tensor(sequence.embeddings[chunk.start : chunk.end])
 
     def _batch(self, chunks: list[Chunk]) -> Batch:
         cache = self.cache

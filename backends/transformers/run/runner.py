@@ -1,47 +1,54 @@
-"""What the two ways of running a model, paged and plain, have in common."""
+"""What the stepper needs of a model, however that is run."""
 
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-from transformers import PreTrainedModel
+from numpy.typing import NDArray
 
+from ..sample.rules import Rows, Sampler
 from ..schedule.sequence import Chunk
-from .lora import Adapters
+
+if TYPE_CHECKING:
+    from .media import MediaProcessor
 
 
 class Runner(ABC):
+    sampler: Sampler
+    """The one that takes this runner's kind of rows."""
+    device_name: str
+    dtype_name: str
+    vocab_size: int
+    hidden_size: int
+    weight_bytes: int
+    adapter_names: frozenset[str] = frozenset()
+    media: "MediaProcessor | None" = None
+    is_paged = True
+    """Whether sequences keep their state in blocks, as the prefix cache and speculation need."""
     resumes_prompts = True
     """Whether the model takes several tokens at once on top of a cache. Some do not."""
-
-    def __init__(self, model: PreTrainedModel, adapters: Adapters) -> None:
-        self.model: Any = model
-        self.adapters = adapters
-        self.device = model.device
-        self.parameters = frozenset(inspect.signature(model.forward).parameters)
+    rope_switch: int | None = None
+    """The length past which LongRoPE changes its frequencies, and so every cached key."""
 
     @abstractmethod
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
         """Divide a step's chunks into forward passes."""
 
     @abstractmethod
-    def run(self, chunks: list[Chunk]) -> list[Tensor]:
+    def run(self, chunks: list[Chunk]) -> list[Rows]:
         """Each chunk's `num_outputs` rows: logits or, for pooling, the last hidden states.
 
         A batch of several chunks that raises leaves them fit to be run again.
         """
 
-    @contextmanager
-    def recording_hidden_states(self, is_wanted: bool) -> Iterator[list[Tensor]]:
-        """Collects the decoder's output, [tokens, hidden size], of each forward pass inside."""
-        recorded: list[Tensor] = []
-        if not is_wanted:
-            yield recorded
-            return
-        decoder = self.model.get_decoder()
-        decoder = self.model.base_model if decoder is self.model else decoder
-        with decoder.register_forward_hook(lambda _, __, output: recorded.append(output[0][0])):
-            yield recorded
+    @abstractmethod
+    def to_numpy(self, rows: Rows) -> NDArray[Any]:
+        """A float32 copy."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """The context in which the step thread spends its life."""
+        return nullcontext()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Classify a failed step. This raises if the device is no longer fit for any request."""
+        return isinstance(error, MemoryError)

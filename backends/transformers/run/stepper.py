@@ -4,23 +4,17 @@ import logging
 import math
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
 from ....common.engine import FinishReason, PromptInfo, Step, TokenLogprob
 from ....common.errors import EnginebayError, EngineError, InvalidRequest, Overloaded
-from ..sample.sampler import not_a_number, sample, score
+from ..sample.rules import Rows, not_a_number
 from ..schedule.scheduler import Scheduler
 from ..schedule.sequence import Chunk, Sequence
-from ..schedule.speculation import guess
+from ..schedule.speculation import propose_draft
 from .runner import Runner
 
 log = logging.getLogger(__name__)
 
 Result = tuple[Sequence, Step | EnginebayError]
-
-MAX_SPECULATING_SEQUENCES = 8
-"""A larger batch already keeps the processor busy, so wrong guesses would only slow it."""
 
 
 @dataclass(slots=True)
@@ -28,8 +22,8 @@ class Progress:
     """What a sequence gains from its chunk."""
 
     chunk: Chunk
-    logits: Tensor | None = None
-    """Rows to sample from: one for the last known token, and one for each guessed one."""
+    logits: Rows | None = None
+    """Rows to sample from: one for the last known token, and one for each draft token."""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -37,18 +31,15 @@ class Progress:
 
 
 class Stepper:
-    def __init__(
-        self, scheduler: Scheduler, runner: Runner, *, can_guess: bool, num_lookup_tokens: int
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, max_lookup_tokens: int) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self._can_guess = can_guess
-        self._num_lookup_tokens = num_lookup_tokens
+        self._max_lookup_tokens = max_lookup_tokens
 
     def step(self) -> list[Result]:
         chunks = self.scheduler.schedule()
         progress = [each for batch in self.runner.batches(chunks) for each in self._run(batch)]
-        # Each round samples one more position of the sequences whose guesses still hold.
+        # Each round samples one more position of the sequences whose drafts still hold.
         sampling = [each for each in progress if each.logits is not None]
         while sampling:
             sampling = self._sample_round(sampling)
@@ -61,7 +52,7 @@ class Stepper:
         except Exception as error:  # The edge between a model's code and the other requests.
             failure = self._translate(error)
         else:
-            return [_read(chunk, rows) for chunk, rows in zip(chunks, outputs, strict=True)]
+            return [_read(self.runner, *each) for each in zip(chunks, outputs, strict=True)]
         if len(chunks) == 1:
             return [Progress(chunks[0], error=failure)]
         return [each for chunk in chunks for each in self._run([chunk])]
@@ -70,15 +61,14 @@ class Stepper:
         sequences = [each.chunk.sequence for each in batch]
         try:
             rows = [each.logits[len(each.token_ids)] for each in batch if each.logits is not None]
-            logits = torch.stack(rows).float()
-            tokens = sample(logits, sequences)
-            logprobs = _score_wanted(logits, sequences, tokens)
+            tokens = self.runner.sampler.sample(rows, sequences)
+            logprobs = _score_wanted(self.runner, rows, sequences, tokens)
         except Exception as error:  # As in `_run`.
             failure = self._translate(error)
         else:
             for index, (each, token) in enumerate(zip(batch, tokens, strict=True)):
                 _accept(each, token, logprobs.get(index))
-            return [each for each in batch if _guess_holds(each)]
+            return [each for each in batch if _draft_holds(each)]
         if len(batch) == 1:
             batch[0].error = failure
             return []
@@ -94,9 +84,9 @@ class Stepper:
         self.scheduler.pool.publish(sequence, chunk.start)
         if progress.finish_reason:
             self.scheduler.remove(sequence)
-        elif progress.token_ids and self._can_guess:
-            is_small = len(self.scheduler.running) <= MAX_SPECULATING_SEQUENCES
-            sequence.draft = guess(sequence, self._num_lookup_tokens if is_small else 0)
+        elif progress.token_ids and self.runner.is_paged:
+            batch_size = len(self.scheduler.running)
+            sequence.draft = propose_draft(sequence, self._max_lookup_tokens, batch_size)
         prompt = None
         if progress.token_ids and len(progress.token_ids) == sequence.num_output_tokens:
             scored = None if sequence.sampling.prompt_logprobs is None else sequence.prompt_logprobs
@@ -104,14 +94,10 @@ class Stepper:
         return Step(progress.token_ids, progress.logprobs or None, prompt, progress.finish_reason)
 
     def _translate(self, error: Exception) -> EnginebayError:
-        if self.runner.device.type == "cuda":
-            # After a device-side fault this raises too, which rightly ends the engine.
-            torch.cuda.synchronize()
+        is_out_of_memory = self.runner.is_out_of_memory(error)
         if isinstance(error, EnginebayError):
             return error
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
-            error
-        ):
+        if is_out_of_memory:
             log.warning("a step ran out of memory")
             return Overloaded(
                 "the engine ran out of memory on this request; send a shorter prompt or smaller "
@@ -121,17 +107,17 @@ class Stepper:
         return EngineError(f"the model failed on this request: {type(error).__name__}: {error}")
 
 
-def _read(chunk: Chunk, rows: Tensor) -> Progress:
+def _read(runner: Runner, chunk: Chunk, rows: Rows) -> Progress:
     """Keep the hidden states or score the prompt, and leave the rows that are for sampling."""
     sequence = chunk.sequence
     if sequence.hidden_states is not None:
-        sequence.hidden_states.append(rows.to("cpu", torch.float32, copy=True))
+        sequence.hidden_states.append(runner.to_numpy(rows))
         is_done = chunk.end == sequence.num_prompt_tokens
         return Progress(chunk, finish_reason="stop" if is_done else None)
     scored_ids = sequence.token_ids[chunk.end - chunk.num_outputs + 1 : chunk.end + 1]
     if count := len(scored_ids):
         num_top = sequence.sampling.prompt_logprobs or 0
-        scored = score(rows[:count].float(), scored_ids, [num_top] * count)
+        scored = runner.sampler.score(rows[:count], scored_ids, [num_top] * count)
         if any(math.isnan(each.logprob) for each in scored):
             return Progress(chunk, error=not_a_number())
         sequence.prompt_logprobs += scored
@@ -139,7 +125,7 @@ def _read(chunk: Chunk, rows: Tensor) -> Progress:
 
 
 def _score_wanted(
-    logits: Tensor, sequences: list[Sequence], tokens: list[int | EnginebayError]
+    runner: Runner, rows: list[Rows], sequences: list[Sequence], tokens: list[int | EnginebayError]
 ) -> dict[int, TokenLogprob]:
     wanted = [
         (index, token, sequence.sampling.logprobs)
@@ -148,8 +134,9 @@ def _score_wanted(
     ]
     if not wanted:
         return {}
-    rows, token_ids, num_top = map(list, zip(*wanted, strict=True))
-    return dict(zip(rows, score(logits[rows], token_ids, num_top), strict=True))
+    indices, token_ids, num_top = map(list, zip(*wanted, strict=True))
+    scored = runner.sampler.score([rows[index] for index in indices], token_ids, num_top)
+    return dict(zip(indices, scored, strict=True))
 
 
 def _accept(progress: Progress, token: int | EnginebayError, logprob: TokenLogprob | None) -> None:
@@ -179,7 +166,7 @@ def _advance(sequence: Sequence, token: int) -> FinishReason | None:
     return "length" if sequence.num_output_tokens >= sequence.max_tokens else None
 
 
-def _guess_holds(progress: Progress) -> bool:
+def _draft_holds(progress: Progress) -> bool:
     if progress.error or progress.finish_reason or progress.logits is None:
         return False
     count, draft = len(progress.token_ids), progress.chunk.sequence.draft

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-import torch
-
 from ....common.engine import Step
 from ....common.errors import EnginebayError, EngineDead
 from ..schedule.sequence import Sequence
@@ -72,9 +70,7 @@ class StepThread:
     def _run(self) -> None:
         cause = "the engine was closed"
         try:
-            if self.stepper.runner.device.type == "cuda":
-                torch.cuda.set_device(self.stepper.runner.device)
-            with torch.inference_mode():
+            with self.stepper.runner.running():
                 while self._take_commands():
                     self._loop.call_soon_threadsafe(self._deliver, self.stepper.step())
         except BaseException as error:  # A panic in a Rust extension is no Exception.

@@ -11,16 +11,18 @@ from .. import private
 from ..schedule.sequence import Chunk, Sequence
 from .lora import Adapters
 from .media import to_model
-from .runner import Runner
+from .torch_runner import TorchRunner, rope_switch
 
 
-class UnpagedRunner(Runner):
+class UnpagedRunner(TorchRunner):
+    is_paged = False
+
     def __init__(
         self, model: PreTrainedModel, adapters: Adapters, *, resumes_prompts: bool = True
     ) -> None:
         super().__init__(model, adapters)
         self.resumes_prompts = resumes_prompts
-        self._rope_switch = rope_switch(model)
+        self.rope_switch = rope_switch(model)
 
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
         return [[chunk] for chunk in chunks]
@@ -38,7 +40,7 @@ class UnpagedRunner(Runner):
     def _borders(self, chunk: Chunk) -> list[int]:
         """Where the forward passes that compute this chunk begin and end."""
         sequence, start, end = chunk.sequence, chunk.start, chunk.end
-        if self._rope_switch and start <= self._rope_switch < end:
+        if self.rope_switch and start <= self.rope_switch < end:
             start = 0
         is_text = sequence.media is None and sequence.embeddings is None
         if is_text and (self.resumes_prompts or start == 0):
@@ -59,7 +61,8 @@ class UnpagedRunner(Runner):
             ids, next_sequence_length=len(chunk), is_first_iteration=chunk.start == 0, **kwargs
         )
         if sequence.embeddings is not None and chunk.start < sequence.num_prompt_tokens:
-            rows = sequence.embeddings[None, chunk.start : chunk.end].to(self.device)
+            given = sequence.embeddings[None, chunk.start : chunk.end]
+            rows = torch.tensor(given, dtype=model.dtype, device=self.device)
             inputs |= {"input_ids": None, "inputs_embeds": rows}
         if "logits_to_keep" in self.parameters:
             inputs["logits_to_keep"] = 1 if chunk.is_pooled else max(chunk.num_outputs, 1)
@@ -83,11 +86,3 @@ class UnpagedRunner(Runner):
         if private.takes_dynamic_cache(model):
             kwargs["cache"] = DynamicCache(config=model.config.get_text_config(decoder=True))
         return kwargs | {"use_cache": True}
-
-
-def rope_switch(model: PreTrainedModel) -> int | None:
-    """The length past which LongRoPE changes its frequencies, and so every cached key."""
-    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return None

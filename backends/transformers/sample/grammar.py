@@ -4,9 +4,8 @@ import threading
 import time
 
 import numpy as np
-import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from transformers import AutoTokenizer
+from numpy.typing import NDArray
 
 from ....common.config.schema import ModelConfig
 from ....common.errors import InvalidRequest
@@ -36,14 +35,14 @@ class GrammarMatcher:
     def is_finished(self) -> bool:
         return self._matcher.is_stopped()
 
-    def forbidden(self, vocab_size: int) -> torch.Tensor:
+    def forbidden(self, vocab_size: int) -> NDArray[np.bool_]:
         """True for each token that may not come next."""
         bits = np.frombuffer(self._bitmask, np.uint8)
         mask = np.unpackbits(bits, count=vocab_size, bitorder="little") == 0
         if self._matcher.is_accepting():
             mask[[token for token in self._eos_token_ids if token < vocab_size]] = True
             mask[self._stop_token_ids] = False
-        return torch.from_numpy(mask)
+        return mask
 
     def advance(self, token_id: int) -> None:
         started = time.thread_time()
@@ -80,6 +79,8 @@ class MatcherFactory:
         return GrammarMatcher(self._tokenizer, text, stop_token_ids)
 
     def _load_tokenizer(self) -> LLTokenizer:
+        from transformers import AutoTokenizer
+
         config = self._config
         tokenizer = AutoTokenizer.from_pretrained(
             config.tokenizer_path, trust_remote_code=config.settings.trust_remote_code

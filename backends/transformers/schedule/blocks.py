@@ -48,12 +48,16 @@ class BlockPool:
             for other in running
         )
 
-    def admit(self, sequence: Sequence, cached: list[int]) -> bool:
-        """Give the sequence `cached`, and blocks for its other tokens, if there are enough."""
+    def fits(self, sequence: Sequence, cached: list[int]) -> bool:
         num_revived = sum(block in self._idle for block in cached)
         num_new = self._blocks_for(len(sequence.token_ids)) - len(cached)
-        if num_new + num_revived > self.num_available:
+        return num_new + num_revived <= self.num_available
+
+    def admit(self, sequence: Sequence, cached: list[int]) -> bool:
+        """Give the sequence `cached`, and blocks for its other tokens, if there are enough."""
+        if not self.fits(sequence, cached):
             return False
+        num_new = self._blocks_for(len(sequence.token_ids)) - len(cached)
         for block in cached:
             self._idle.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1
@@ -126,6 +130,6 @@ class BlockPool:
             return
         keys, size = sequence.block_keys, self.block_size
         for index in range(len(keys), num_tokens // size):
-            parent = keys[-1] if keys else repr(sequence.adapter).encode()
+            parent = keys[-1] if keys else repr((sequence.adapter, sequence.is_long)).encode()
             ids = array("i", sequence.token_ids[index * size : (index + 1) * size]).tobytes()
             keys.append(hashlib.sha256(parent + ids + sequence.salts.get(index, b"")).digest())

@@ -1,7 +1,7 @@
 """Decides what each step computes. It touches no tensor."""
 
+from collections import Counter
 from dataclasses import dataclass
-from operator import attrgetter
 
 from .blocks import BlockPool
 from .sequence import Chunk, Sequence
@@ -15,6 +15,8 @@ class StepLimits:
     """Rows of logits, beyond one a sequence: each is as wide as the vocabulary."""
     splits_prompts: bool = True
     splits_media: bool = True
+    rope_switch: int | None = None
+    """A sequence that grows past this length must be computed again from its start."""
 
 
 class Scheduler:
@@ -22,6 +24,9 @@ class Scheduler:
 
     Prompts go by deadline: the count of prompt tokens computed before they arrived, plus their own.
     So a short prompt overtakes a long one, but only for as long as the long one would have taken.
+
+    Places and blocks are shared by request. One with many sequences uses what is spare, and gives
+    way to a request that has fewer running.
     """
 
     def __init__(self, pool: BlockPool, limits: StepLimits) -> None:
@@ -37,6 +42,7 @@ class Scheduler:
         return bool(self.running or self.waiting)
 
     def add(self, sequence: Sequence) -> None:
+        self._follow_rope_switch(sequence)
         num_cached = len(self.pool.match(sequence)) * self.pool.block_size
         sequence.deadline = self._clock + len(sequence.token_ids) - num_cached
         self.waiting.append(sequence)
@@ -50,6 +56,9 @@ class Scheduler:
         sequence.model_kwargs = None
 
     def schedule(self) -> list[Chunk]:
+        for sequence in list(self.running):
+            self._follow_rope_switch(sequence)
+        self._make_way()
         chunks = self._schedule_decodes()
         num_rows = sum(chunk.num_outputs - 1 for chunk in chunks)
         return chunks + self._schedule_prompts(
@@ -60,9 +69,9 @@ class Scheduler:
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         for sequence in decoding:
             while sequence.blocks and not self.pool.grow(sequence, len(sequence.token_ids)):
-                self._preempt(self.running[-1])
+                self._preempt(self._least_entitled())
         decoding = [sequence for sequence in decoding if sequence.blocks]
-        # Guesses take only what is spare: at most half of the step, and never another's blocks.
+        # Drafts take only what is spare: at most half of the step, and never another's blocks.
         spare = min((self.limits.max_tokens - len(decoding)) // 2, self.limits.max_logit_rows)
         chunks = []
         for sequence in decoding:
@@ -78,7 +87,7 @@ class Scheduler:
         chunks = []
         prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
         may_admit = True
-        for sequence in sorted(prefilling + self.waiting, key=attrgetter("deadline")):
+        for sequence in self._in_turn(prefilling + self.waiting):
             if num_tokens <= 0 or num_rows < 0:
                 break
             if not sequence.blocks:
@@ -116,6 +125,48 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
+
+    def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
+        """A request's first sequence goes before any request's second, and so on."""
+        shares = self._shares()
+        ranks: dict[Sequence, tuple[int, int]] = {}
+        for sequence in sorted(sequences, key=lambda each: each.deadline):
+            is_waiting = sequence.group and not sequence.blocks
+            ranks[sequence] = shares[sequence.group] if is_waiting else 0, sequence.deadline
+            shares[sequence.group] += bool(is_waiting)
+        return sorted(sequences, key=ranks.__getitem__)
+
+    def _shares(self) -> Counter[int]:
+        """How many sequences each group has running."""
+        return Counter(sequence.group for sequence in self.running if sequence.group)
+
+    def _least_entitled(self) -> Sequence:
+        """The newest sequence of the request that has the most running."""
+        shares = self._shares()
+        return max(reversed(self.running), key=lambda each: shares[each.group] or 1)
+
+    def _make_way(self) -> None:
+        """Preempt for the next waiting sequence, if it finds no room and its request has less."""
+        if not (self.waiting and self._shares()):
+            return
+        first = self._in_turn(self.waiting)[0]
+        cached = self.pool.match(first)
+        while len(self.running) >= self.limits.max_num_seqs or not self.pool.fits(first, cached):
+            victim, shares = self._least_entitled(), self._shares()
+            if shares[victim.group] <= shares[first.group] + 1:
+                return
+            self._preempt(victim)
+
+    def _follow_rope_switch(self, sequence: Sequence) -> None:
+        if (switch := self.limits.rope_switch) is None or sequence.is_long:
+            return
+        if len(sequence.token_ids) <= switch:
+            del sequence.draft[switch - len(sequence.token_ids) :]
+            return
+        if sequence.blocks:
+            self._preempt(sequence)
+        sequence.is_long = True
+        sequence.block_keys.clear()
 
     def _preempt(self, sequence: Sequence) -> None:
         """Free its blocks. It keeps its tokens and its deadline, and is computed again later."""

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from ....common.engine import Sampling, TokenLogprob
 
 if TYPE_CHECKING:
@@ -29,13 +27,15 @@ class Sequence:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int = 0
     adapter: str | None = None
+    group: int = 0
+    """The same for the sequences of one request, or 0 if it has no others."""
     grammar: "GrammarMatcher | None" = None
-    embeddings: torch.Tensor | None = None
-    """[prompt tokens, hidden size]: given by the caller, or computed from `media`."""
+    embeddings: Any = None
+    """[prompt tokens, hidden size]: the caller's numpy array, or a tensor made from `media`."""
     media: MediaInputs | None = None
     salts: dict[int, bytes] = field(default_factory=dict)
     """By block index, a digest of whatever besides ids decides that block's keys and values."""
-    hidden_states: list[torch.Tensor] | None = None
+    hidden_states: list[Any] | None = None
     """Set for a pooling request, which collects these and samples nothing."""
 
     num_prompt_tokens: int = field(init=False)
@@ -44,14 +44,17 @@ class Sequence:
     num_cached: int | None = None
     """How many of them the prefix cache gave when the sequence first ran."""
     deadline: int = 0
+    is_long: bool = False
+    """Whether it has passed the length at which LongRoPE changes its frequencies."""
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
     model_kwargs: dict[str, Any] | None = None
-    """On the plain path, the sequence's own cache and what `generate` would keep beside it."""
+    """On the unpaged path, the sequence's own cache and what `generate` would keep beside it."""
     draft: list[int] = field(default_factory=list)
-    """A guess at the next tokens, which the next step checks."""
+    """Draft tokens, which the next step verifies."""
     lookup: "PromptLookup | None" = None
-    generator: torch.Generator | None = None
+    generator: Any = None
+    """The sampler's source of random numbers."""
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -1,43 +1,58 @@
-"""Guesses a sequence's next tokens, so that one step can yield several.
+"""Proposes draft tokens, so that one step can yield several.
 
-A guess is only ever checked: the sampler draws each token as it would have anyway, and the step
-goes on to the next position while the draws agree. So guesses change neither text nor distribution.
+Draft tokens are verified against the model: the sampler draws each token as it would have anyway,
+and the step goes on to the next position only while the draws agree with the draft. So speculation
+changes neither the greedy text nor the sampled distribution.
 """
+
+import math
 
 from .sequence import Sequence
 
 NGRAM_SIZES = (4, 3, 2)
 MAX_FORCED_TOKENS = 32
+FIRST_ACCEPTANCE = 0.4
+MAX_ACCEPTANCE = 0.99
+ACCEPTANCE_MEMORY = 0.75
+"""The share of the acceptance rate that one more token leaves as it was."""
+MIN_CHANCE = 0.45
+MIN_CHANCE_PER_SEQUENCE = 0.07
+"""A draft token costs more in a larger batch, whose step is no longer bound by memory."""
 
 
 class PromptLookup:
-    """Proposes what followed the latest tokens when they last appeared."""
+    """Proposes what followed the latest tokens when they last appeared.
 
-    def __init__(self, start: int, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
+    It keeps the rate at which that prediction comes true, even while it proposes nothing. So text
+    without repeats costs no drafts, and drafting resumes as soon as copying does.
+    """
+
+    def __init__(self, start: int) -> None:
+        self.acceptance = FIRST_ACCEPTANCE
         self._start = self._num_indexed = start
         self._follower: dict[tuple[int, ...], int] = {}
         self._source: int | None = None
-        self._width = 0
 
-    def propose(self, token_ids: list[int]) -> list[int]:
-        """Short guesses at first, since wrong ones cost time, and longer while the copy lasts."""
-        new = token_ids[self._num_indexed :]
-        source = self._source
-        if source is not None and token_ids[source : source + len(new)] == new:
-            source, width = source + len(new), 2 * self._width
-            self._index(token_ids)
-        else:
-            self._index(token_ids)
-            source, width = self._search(token_ids)
-        self._source, self._width = source, min(width, self._max_tokens)
-        return [] if source is None else token_ids[source : source + self._width]
+    def propose(self, token_ids: list[int], max_tokens: int, min_chance: float) -> list[int]:
+        """As many tokens as each have at least `min_chance` of being accepted."""
+        for token in token_ids[self._num_indexed :]:
+            if self._source is None:
+                break
+            is_right = token_ids[self._source] == token
+            self.acceptance += (1 - ACCEPTANCE_MEMORY) * (
+                MAX_ACCEPTANCE * is_right - self.acceptance
+            )
+            self._source = self._source + 1 if is_right else None
+        self._index(token_ids)
+        self._source = self._source or self._search(token_ids)
+        if self._source is None or self.acceptance < min_chance:
+            return []
+        width = min(int(math.log(min_chance, self.acceptance)), max_tokens)
+        return token_ids[self._source : self._source + width]
 
-    def _search(self, token_ids: list[int]) -> tuple[int | None, int]:
-        for size in NGRAM_SIZES:
-            if source := self._follower.get(tuple(token_ids[-size:])):
-                return source, size
-        return None, 0
+    def _search(self, token_ids: list[int]) -> int | None:
+        found = (self._follower.get(tuple(token_ids[-size:])) for size in NGRAM_SIZES)
+        return next(filter(None, found), None)
 
     def _index(self, token_ids: list[int]) -> None:
         for size in NGRAM_SIZES:
@@ -46,11 +61,11 @@ class PromptLookup:
         self._num_indexed = len(token_ids)
 
 
-def guess(sequence: Sequence, num_lookup_tokens: int) -> list[int]:
-    """What the grammar forces or, failing that, up to `num_lookup_tokens` from earlier text."""
+def propose_draft(sequence: Sequence, max_lookup_tokens: int, batch_size: int) -> list[int]:
+    """What the grammar forces or, failing that, a continuation from earlier text."""
     draft = sequence.grammar.forced_tokens[:MAX_FORCED_TOKENS] if sequence.grammar else []
-    if not draft and num_lookup_tokens:
-        if sequence.lookup is None:
-            sequence.lookup = PromptLookup(sequence.first_text_position, num_lookup_tokens)
-        draft = sequence.lookup.propose(sequence.token_ids)
+    min_chance = MIN_CHANCE + MIN_CHANCE_PER_SEQUENCE * (batch_size - 1)
+    if not draft and max_lookup_tokens and min_chance < 1:
+        sequence.lookup = sequence.lookup or PromptLookup(sequence.first_text_position)
+        draft = sequence.lookup.propose(sequence.token_ids, max_lookup_tokens, min_chance)
     return draft[: sequence.max_tokens - sequence.num_output_tokens - 1]

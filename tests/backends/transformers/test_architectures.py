@@ -6,8 +6,11 @@ import pytest
 import torch
 import transformers
 
-from enginebay.backends.transformers.load.dense import FAMILIES, DenseLayer
-from enginebay.backends.transformers.load.layers import PackedLinear
+from enginebay.backends.transformers.load import fused_layer
+from enginebay.backends.transformers.load.families import FAMILIES
+from enginebay.backends.transformers.load.fused_layer import FusedLayer
+from enginebay.backends.transformers.load.linears import CompiledLinear
+from enginebay.backends.transformers.run.compiled import CompiledRunner
 from enginebay.backends.transformers.run.paged import PagedRunner
 from enginebay.common.engine import Feature, PoolRequest
 from enginebay.common.errors import LoadError
@@ -22,12 +25,12 @@ from tests.backends.transformers.helpers import (
 from tests.checkpoints import GRANITE, SMOLLM, fetch
 from tests.tiny_models import ARCHITECTURES, build_text_model
 
-DENSE = {family.lower() for family in FAMILIES}
-PAGED = DENSE | {"gemma3_text", "qwen3_moe", "gpt2"}
+FUSED = {family.lower() for family in fused_layer.FAMILIES}
+PAGED = FUSED | {"gemma3_text", "qwen3_moe", "gpt2", "ministral", "gemma", "phi"}
 
 
-def count_dense_layers(engine):
-    return sum(isinstance(each, DenseLayer) for each in engine.stepper.runner.model.modules())
+def count_modules(engine, kind):
+    return sum(isinstance(each, kind) for each in engine.stepper.runner.model.modules())
 
 
 async def check_greedy(engine, model, prompts, max_tokens):
@@ -38,14 +41,27 @@ async def check_greedy(engine, model, prompts, max_tokens):
     assert_drained(engine)
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
-async def test_tiny_model(load, tiny, model_type):
-    # Stored in bfloat16, as real checkpoints are, so that its weights get packed.
+@pytest.mark.parametrize("model_type", FAMILIES)
+async def test_compiled_step(load, tiny, model_type):
     folder = tiny(model_type, torch.bfloat16)
-    engine = await load(folder, max_num_batched_tokens=16, block_size=4)
+    engine = await load(folder, max_num_batched_tokens=16)
+    assert isinstance(engine.stepper.runner, CompiledRunner)
+    await check_model(engine, folder)
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+async def test_torch_path(load, tiny, model_type):
+    # Stored in bfloat16, as real checkpoints are, so that its linear layers are compiled.
+    folder = tiny(model_type, torch.bfloat16)
+    kernels = "off" if model_type in FAMILIES else "auto"
+    engine = await load(folder, max_num_batched_tokens=16, block_size=4, cpu_kernels=kernels)
     assert isinstance(engine.stepper.runner, PagedRunner) == (model_type in PAGED)
-    assert count_dense_layers(engine) == (2 if model_type in DENSE else 0)
-    assert isinstance(engine.stepper.runner.model.get_output_embeddings(), PackedLinear)
+    assert count_modules(engine, FusedLayer) == (2 if model_type in FUSED else 0)
+    assert bool(count_modules(engine, CompiledLinear)) == (kernels == "auto")
+    await check_model(engine, folder)
+
+
+async def check_model(engine, folder):
     model = reference_model(folder)
     await check_greedy(engine, model, [random_prompt(n) for n in (45, 1, 7, 26)], 16)
 
@@ -64,7 +80,7 @@ async def test_tiny_model(load, tiny, model_type):
 async def test_real_model(load, name):
     folder = fetch(name)
     engine = await load(folder, max_num_batched_tokens=16, num_speculative_tokens=4)
-    assert isinstance(engine.stepper.runner, PagedRunner)
+    assert isinstance(engine.stepper.runner, CompiledRunner)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = [
         "Rivers shape the land: they cut valleys, carry silt and, where they meet the sea, they",
@@ -75,34 +91,36 @@ async def test_real_model(load, name):
 
 
 @pytest.mark.parametrize(
-    ("config", "num_dense"),
+    ("config", "num_fused"),
     [({"attention_bias": True, "mlp_bias": True}, 2), ({"hidden_act": "gelu"}, 0)],
 )
-async def test_a_layer_is_shortened_only_if_it_computes_the_same(load, tmp_path, config, num_dense):
+async def test_a_layer_is_fused_only_if_it_computes_the_same(load, tmp_path, config, num_fused):
     model = reference_model(folder := build_text_model(tmp_path / "model", **config))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Biases begin as zeros, and norms as ones.
             torch.nn.init.uniform_(parameter, 0.5, 1.5)
     model.save_pretrained(folder)
-    engine = await load(folder)
-    assert count_dense_layers(engine) == num_dense
+    engine = await load(folder, cpu_kernels="off")
+    assert count_modules(engine, FusedLayer) == num_fused
     await check_greedy(engine, model, [random_prompt(20), [5]], 12)
 
 
 async def test_longrope_is_batched_below_its_switch(load, tiny):
-    engine = await load(tiny("phi3"), max_model_len=32)
+    engine = await load(tiny("phi3"), max_model_len=32, cpu_kernels="off")
     assert isinstance(engine.stepper.runner, PagedRunner)
     await check_greedy(engine, reference_model(tiny("phi3")), [random_prompt(20), [5]], 12)
 
 
 async def test_float32_weights_are_not_narrowed(load, tiny):
-    engine = await load(tiny())
-    assert not any(isinstance(m, PackedLinear) for m in engine.stepper.runner.model.modules())
+    assert not count_modules(await load(tiny("qwen3_moe")), CompiledLinear)
 
 
-async def test_bfloat16_stays_near_float32(load, tiny):
-    engine = await load(tiny(), dtype="bfloat16")
-    assert (engine.info.dtype, count_dense_layers(engine)) == ("bfloat16", 2)
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+async def test_16_bits_stay_near_float32(load, tiny, dtype, kernels):
+    engine = await load(tiny(), dtype=dtype, cpu_kernels=kernels)
+    assert engine.info.dtype == dtype
+    assert engine.info.memory["weights"] < 0.6 * reference_model(tiny()).get_memory_footprint()
     prompt = random_prompt(20)
     reply = await ask(engine, prompt, logprobs=0)
     expected = reference_logprobs(reference_model(tiny()), prompt + reply.token_ids)

@@ -17,7 +17,7 @@ from tests.backends.transformers.helpers import (
     request,
 )
 
-BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4
+BYTES_PER_TOKEN = 2 * 2 * (8 + 16) * 4  # The compiled step pads values to 16 dimensions.
 POISON = 270
 
 
@@ -78,7 +78,7 @@ async def test_prompt_logprobs_use_the_cache_up_to_their_start(load, tiny):
             assert [token for token, _ in each.top] == row.topk(2).indices.tolist()
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
 async def test_full_cache_preempts_without_changing_answers(load, tiny, model_type):
     engine = await load(tiny(model_type), kv_cache_memory_bytes=96 * BYTES_PER_TOKEN)
     assert engine.info.memory["kv_cache"] <= 96 * BYTES_PER_TOKEN
@@ -114,7 +114,9 @@ async def test_context_limits(load, tiny, caplog):
         ({"block_sise": 8}, "did you mean 'block_size'"),
         ({"device": "abacus"}, "device is 'abacus'"),
         ({"quantization": "awq"}, "cannot apply quantization 'awq'"),
-        ({"quantization": "int8", "dtype": "bfloat16"}, "float32"),
+        ({"quantization": "int8", "cpu_kernels": "off"}, "needs the CPU kernels"),
+        ({"cpu_kernels": "sse2"}, "choose from auto, "),
+        ({"kv_cache_memory_bytes": 1 << 60}, "lower kv_cache_memory_bytes"),
     ],
 )
 async def test_bad_arguments_fail_the_load(load, tiny, engine_args, message):
@@ -147,7 +149,7 @@ async def test_cancel_takes_effect_within_one_step(load, tiny):
 )
 @pytest.mark.parametrize("model_type", ["llama", "mamba"])
 async def test_a_fault_harms_only_its_request(load, tiny, model_type, fault, error):
-    engine = await load(tiny(model_type))
+    engine = await load(tiny(model_type), cpu_kernels="off")
 
     def poison(_, inputs, output):
         if fault and (inputs[0] == POISON).any():

@@ -59,7 +59,13 @@ def test_kernel_equals_torch(kernel, heads, kv_heads, dim, window, dtype):
 
 
 async def test_graphs_pad_each_batch_to_its_bucket(load, tiny, kernel):
-    engine = await load(tiny("gemma3_text"), max_num_seqs=3, block_size=4)
+    engine = await load(
+        tiny("gemma3_text"),
+        max_num_seqs=3,
+        block_size=4,
+        cpu_kernels="off",
+        num_speculative_tokens=0,
+    )
     replayed = []
 
     def capture(forward):
@@ -77,7 +83,7 @@ async def test_a_failed_capture_falls_back_to_eager(load, tiny, kernel, caplog):
     def capture(_):
         raise RuntimeError("called a synchronizing CUDA operation")
 
-    engine = await load(tiny())
+    engine = await load(tiny(), cpu_kernels="off")
     engine.stepper.runner.capture_graphs(capture, 4, engine.info.context_length)
     assert "without CUDA graphs" in caplog.text
     assert (await ask(engine, [1, 2])).token_ids == greedy(reference_model(tiny()), [1, 2])

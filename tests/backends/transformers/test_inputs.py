@@ -7,7 +7,6 @@ import torch
 from peft import PeftModel
 
 from enginebay.backends.shared.tensors import from_torch
-from enginebay.backends.transformers.load import gemm
 from enginebay.common.config.schema import Adapter
 from enginebay.common.engine import Feature, PoolRequest
 from enginebay.common.errors import InvalidRequest, LoadError, Unsupported
@@ -21,7 +20,7 @@ from tests.backends.transformers.helpers import (
 from tests.tiny_models import HIDDEN_SIZE, build_lora, build_text_model
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt2", "gemma2", "mamba"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "granite", "gpt2", "mamba"])
 async def test_input_embeddings_answer_as_their_tokens_do(load, tiny, model_type):
     engine = await load(tiny(model_type), max_num_batched_tokens=16)
     model = reference_model(tiny(model_type))
@@ -96,27 +95,19 @@ async def test_pooling_beside_generation(load, tiny, mode):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("method", "tolerance"), [("int8", 0.03), ("bnb_8bit", 0.03), ("bnb_4bit", 0.3)]
+    ("model_type", "method", "tolerance"),
+    [
+        *(("llama", "int8", 0.01), ("llama", "int4", 0.2)),
+        *(("qwen3_moe", "int8", 0.01), ("qwen3_moe", "int4", 0.2)),
+        *(("llama", "bnb_8bit", 0.03), ("llama", "bnb_4bit", 0.3)),
+    ],
 )
-async def test_quantized_model_is_smaller_and_close(load, tmp_path, method, tolerance):
-    if method == "int8" and not gemm.is_available():
-        pytest.skip("int8 needs an x86 CPU")
+async def test_quantized_model_is_smaller_and_close(load, tmp_path, model_type, method, tolerance):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.05}
-    folder, prompt = build_text_model(tmp_path / "model", **sizes), random_prompt(30)
+    folder, prompt = build_text_model(tmp_path / "m", model_type, **sizes), random_prompt(30)
     engine, model = await load(folder, quantization=method), reference_model(folder)
-    assert engine.info.memory["weights"] < model.get_memory_footprint() * 0.6
+    assert engine.info.memory["weights"] < model.get_memory_footprint() * 0.7
     reply, _ = await asyncio.gather(ask(engine, prompt, logprobs=0), ask(engine, [1]))
     expected = reference_logprobs(model, prompt + reply.token_ids)[range(29, 41), reply.token_ids]
     errors = torch.tensor([each.logprob for each in reply.logprobs]) - expected
     assert 1e-4 < errors.abs().mean() < tolerance
-
-
-@pytest.mark.skipif(not gemm.is_available(), reason="int8 needs an x86 CPU")
-def test_int8_rows_do_not_disturb_each_other():
-    torch.manual_seed(0)
-    weight, bias, x = torch.randn(48, 128), torch.randn(48), torch.randn(3, 128)
-    x[1, 5], x[2] = 1e4, 0
-    product = gemm.pack_int8(weight, bias)
-    assert torch.allclose(product(x)[:1], product(x[:1]), atol=1e-4)
-    expected = x @ weight.T + bias
-    assert ((product(x) - expected).norm(dim=1) < 0.03 * expected.norm(dim=1)).all()

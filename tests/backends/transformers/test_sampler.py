@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import math
 from collections import Counter
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
-from enginebay.backends.transformers.sample.sampler import candidates, sample
+from enginebay.backends.transformers.sample import batched, host
 from enginebay.backends.transformers.schedule.sequence import Sequence
 from enginebay.common.engine import Sampling
 from enginebay.common.errors import EngineError, InvalidRequest
@@ -41,13 +42,25 @@ def random_logits(size, spread=1.5):
     return torch.randn(size, generator=torch.Generator().manual_seed(size)) * spread
 
 
-def pick(logits, prompt=(), output=(), **fields):
+@pytest.fixture(params=["host", "batched"])
+def sample(request):
+    if request.param == "host":
+        return lambda logits, sequences: host.sample(list(logits.numpy()), sequences)
+    return lambda logits, sequences: batched.sample(list(logits), sequences)
+
+
+@pytest.fixture
+def pick(sample):
+    return functools.partial(pick_with, sample)
+
+
+def pick_with(sample, logits, prompt=(), output=(), **fields):
     sequence = Sequence(list(prompt), Sampling(**{"temperature": 0.0} | fields))
     sequence.token_ids += output
     return sample(torch.tensor([logits]), [sequence])[0]
 
 
-def test_a_mixed_batch_follows_transformers_distributions():
+def test_a_mixed_batch_follows_transformers_distributions(sample):
     logits, count = random_logits(12), 1500
     sequences = [Sequence([], Sampling(seed=i, **f)) for i in range(count) for f in FILTERS]
     tokens = sample(logits.repeat(len(sequences), 1), sequences)
@@ -62,17 +75,19 @@ def test_a_mixed_batch_follows_transformers_distributions():
 )
 def test_top_p_over_few_candidates_counts_the_whole_vocabulary(fields):
     logits = random_logits(5000, spread=3)
-    values, ids = candidates((logits - logits.max())[None], [Sampling(**fields)], 512)
-    assert sorted(ids[values.isfinite()]) == [*warp(logits, **fields).isfinite().nonzero()[:, 0]]
+    scores, expected = logits - logits.max(), warp(logits, **fields).isfinite().nonzero()[:, 0]
+    values, ids = batched.candidates(scores[None], [Sampling(**fields)], 512)
+    assert sorted(ids[values.isfinite()]) == [*expected]
+    assert sorted(host.candidates(scores.numpy(), Sampling(**fields))) == expected.tolist()
 
 
-def test_top_p_of_a_flat_distribution_reaches_past_the_candidates():
+def test_top_p_of_a_flat_distribution_reaches_past_the_candidates(sample):
     logits = -torch.arange(2000) / 1e4
     sequences = [Sequence([], Sampling(seed=seed, top_p=0.5)) for seed in range(100)]
     assert 800 < max(sample(logits.repeat(100, 1), sequences)) < 1000
 
 
-def test_bias_penalties_and_bans():
+def test_bias_penalties_and_bans(pick):
     logits = [3.0, 2.0, 1.2, -1.0]
     assert pick(logits, logit_bias={3: 4.5}) == 3
     assert pick(logits, [0, 1], repetition_penalty=3.0) == 2
@@ -103,11 +118,11 @@ def test_bias_penalties_and_bans():
         {"temperature": 1.0, "frequency_penalty": -1e300, "presence_penalty": -1e300},
     ],
 )
-def test_extreme_settings_give_their_limit(fields):
+def test_extreme_settings_give_their_limit(pick, fields):
     assert {pick([0.0, 2.0, 1.0], [], [1], seed=seed, **fields) for seed in range(10)} == {1}
 
 
-def test_rows_without_an_answer_fail_alone():
+def test_rows_without_an_answer_fail_alone(sample):
     logits = torch.tensor([[0, math.nan], [0, math.inf], [0, 1], [0, 99]])
     sequences = [Sequence([]) for _ in logits]
     sequences[2].sampling = Sampling(banned_sequences=((0,), (1,)))
@@ -115,8 +130,9 @@ def test_rows_without_an_answer_fail_alone():
     assert [*map(type, results[:3]), results[3]] == [EngineError, EngineError, InvalidRequest, 1]
 
 
-async def test_a_seed_gives_the_same_text_alone_and_in_a_batch(load, tiny):
-    engine = await load(tiny())
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+async def test_a_seed_gives_the_same_text_alone_and_in_a_batch(load, tiny, kernels):
+    engine = await load(tiny(), cpu_kernels=kernels)
     fields = [{"temperature": 1.0, "seed": 0} | each for each in FILTERS]
     fields += [{"temperature": 1.0, "seed": seed} for seed in (-1, 2**32, 2**64)]
     alone = [(await ask(engine, [1, 2], 20, **each)).token_ids for each in fields]
@@ -127,8 +143,9 @@ async def test_a_seed_gives_the_same_text_alone_and_in_a_batch(load, tiny):
     assert unseeded[0] != unseeded[1]
 
 
-async def test_logprobs_are_the_models_own(load, tiny):
-    engine, prompt = await load(tiny()), random_prompt(9)
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+async def test_logprobs_are_the_models_own(load, tiny, kernels):
+    engine, prompt = await load(tiny(), cpu_kernels=kernels), random_prompt(9)
     reply = await ask(engine, prompt, 5, logprobs=3, temperature=0.3, logit_bias={4: 50.0})
     assert [each.token_id for each in reply.logprobs] == reply.token_ids == [4] * 5
     expected = reference_logprobs(reference_model(tiny()), prompt + reply.token_ids)[8:-1]

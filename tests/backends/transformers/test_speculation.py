@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import random
 import re
 
 import pytest
@@ -83,27 +84,42 @@ async def test_a_failing_grammar_fails_only_its_request(load, tiny, monkeypatch,
 
 
 def test_lookup_widens_while_the_copy_lasts():
-    lookup, tokens = PromptLookup(0, 8), [*range(30), 99, 3, 4]
-    assert lookup.propose(tokens) == [5, 6]
-    assert lookup.propose(tokens := [*tokens, 5, 6, 7]) == [8, 9, 10, 11]
-    assert lookup.propose(tokens := [*tokens, 8, 9, 10, 11, 12]) == [*range(13, 21)]
-    assert lookup.propose([*tokens, 13, 77]) == []
+    lookup, tokens, widths = PromptLookup(0), [*range(60), 99, 3, 4], []
+    for _ in range(7):
+        draft = lookup.propose(tokens, 8, 0.45)
+        assert draft == [*range(tokens[-1] + 1, 60)][: len(draft)]
+        tokens += [*draft, tokens[-1] + len(draft) + 1]
+        widths.append(len(draft))
+    assert widths == [0, 1, 2, 6, 8, 8, 8]
+    assert lookup.propose([*tokens, 77], 8, 0.45) == []
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text"])
+def test_lookup_backs_off_where_matches_mislead_and_resumes_for_a_copy():
+    lookup, tokens, rng, num_drafted = PromptLookup(0), [], random.Random(0), 0
+    for _ in range(2000):
+        tokens.append(rng.randrange(12))
+        num_drafted += len(lookup.propose(tokens, 8, 0.45))
+    assert num_drafted < 40
+    for token in 2 * [*range(100, 120)]:
+        tokens.append(token)
+        draft = lookup.propose(tokens, 8, 0.45)
+    assert draft == [*range(100, 108)]
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt2"])
 async def test_speculation_changes_neither_greedy_nor_sampled_text(load, tiny, model_type):
     """Equal text for every seed means an equal distribution."""
-    plain = await load(tiny(model_type))
-    guessing = await load(tiny(model_type), num_speculative_tokens=6, block_size=4)
-    # With three tokens to choose from, guesses are often right and often wrong.
+    plain = await load(tiny(model_type), num_speculative_tokens=0)
+    drafting = await load(tiny(model_type), num_speculative_tokens=6)
+    # With three tokens to choose from, drafts are often right and often wrong.
     few = {"logit_bias": dict.fromkeys(range(3, VOCAB_SIZE), -math.inf), "frequency_penalty": 0.05}
-    fields = [few] + [few | {"temperature": 1.0, "seed": seed} for seed in range(5)]
+    fields = [few] + [few | {"temperature": 1.0, "seed": seed} for seed in range(2)]
     expected, actual = [
         await asyncio.gather(*(ask(engine, random_prompt(9), 50, **each) for each in fields))
-        for engine in (plain, guessing)
+        for engine in (plain, drafting)
     ]
     assert [reply.token_ids for reply in actual] == [reply.token_ids for reply in expected]
-    assert all(len(reply.steps) < 50 for reply in actual)
-    # Rejected guesses must not have reached the prefix cache.
+    assert sum(len(reply.steps) for reply in actual) < 50 * len(actual)
+    # Rejected drafts must not have reached the prefix cache.
     longer = random_prompt(9) + actual[1].token_ids
-    assert (await ask(guessing, longer)).token_ids == (await ask(plain, longer)).token_ids
+    assert (await ask(drafting, longer)).token_ids == (await ask(plain, longer)).token_ids

@@ -1,4 +1,4 @@
-"""The decoder layer that Llama and its relatives share, in half the operations of their own code.
+"""The decoder layer that Llama and its relatives share, fused into half the torch operations.
 
 A small model spends more of a step between its matrix products than in them. A layer is replaced
 only if its class is known, since no short trial would show what depends on far positions, and only
@@ -24,7 +24,7 @@ KNOWN_CLASSES = frozenset(
 )
 
 
-class DenseLayer(nn.Module):
+class FusedLayer(nn.Module):
     """Takes a batch of one row, as the paged path gives."""
 
     def __init__(self, original: Any) -> None:
@@ -64,15 +64,15 @@ class DenseLayer(nn.Module):
         return x.add_(self.down(silu(gate).mul_(up)), alpha=self._residual_scale)
 
 
-def shorten_layers(model: PreTrainedModel) -> None:
-    """Replace each layer that a `DenseLayer` equals. The model must be using our attention."""
+def fuse_layers(model: PreTrainedModel) -> None:
+    """Replace each layer that a `FusedLayer` equals. The model must be using our attention."""
     # Paths, not layers, so that each original is freed before the next is copied.
     for path in [path for path, module in model.named_modules() if _is_candidate(module)]:
         original = model.get_submodule(path)
         try:
-            dense = DenseLayer(original)
-            if _agree(original, dense):
-                model.set_submodule(path, dense)
+            fused = FusedLayer(original)
+            if _agree(original, fused):
+                model.set_submodule(path, fused)
         except (AttributeError, TypeError, RuntimeError, LookupError) as error:
             log.debug("%s keeps its own code: %r", path, error)
 
@@ -88,14 +88,14 @@ def _is_candidate(module: nn.Module) -> bool:
     )
 
 
-def _agree(original: Any, dense: DenseLayer) -> bool:
-    weight, generator = dense.qkv.weight, torch.Generator().manual_seed(0)
+def _agree(original: Any, fused: FusedLayer) -> bool:
+    weight, generator = fused.qkv.weight, torch.Generator().manual_seed(0)
     x = torch.randn(1, 4, weight.shape[1], generator=generator).to(weight)
     angles = torch.randn(1, 4, original.self_attn.head_dim, generator=generator).to(weight)
     with attending(attend_uncached):
         expected, actual = (
             (layer(x, position_embeddings=(angles.cos(), angles.sin())) - x).float()
-            for layer in (original, dense)
+            for layer in (original, fused)
         )
     tolerance = 1e-4 if weight.dtype == torch.float32 else 0.05
     return bool((actual - expected).norm() <= tolerance * expected.norm())

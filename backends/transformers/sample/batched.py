@@ -1,26 +1,20 @@
-"""Draws the next token of many sequences at once, each by its own settings."""
+"""The sampler for torch. It draws for all rows at once, each by its own settings."""
 
-import hashlib
 import math
-from collections import Counter
 
 import torch
 
 from ....common.engine import Sampling, TokenLogprob
-from ....common.errors import EnginebayError, EngineError, InvalidRequest
+from ....common.errors import EnginebayError
 from ..schedule.sequence import Sequence
-
-HUGE = 1e30
-"""Settings and scores are held within this, so that float32 arithmetic on them gives no NaN."""
-NUM_CANDIDATES = 512
-"""Sorting a whole vocabulary takes milliseconds, and top-p seldom reaches past this many."""
+from .rules import HUGE, NUM_CANDIDATES, adjust, all_banned, mix_seed, not_a_number, within
 
 
-def sample(logits: torch.Tensor, sequences: list[Sequence]) -> list[int | EnginebayError]:
-    """A token for each row of float32 `logits`, or why it has none. `logits` is left as it is."""
+def sample(rows: list[torch.Tensor], sequences: list[Sequence]) -> list[int | EnginebayError]:
+    logits = torch.stack(rows).float()
     scores = logits.clone()
     for row, sequence in zip(scores, sequences, strict=True):
-        _adjust(row, sequence)
+        adjust(row, sequence, lambda array: torch.from_numpy(array).to(logits.device))
     best, tokens = scores.max(dim=-1)
     is_sound, has_choice = torch.stack([logits.amax(dim=-1), best]).isfinite().tolist()
     drawn = [
@@ -31,70 +25,23 @@ def sample(logits: torch.Tensor, sequences: list[Sequence]) -> list[int | Engine
     if drawn:
         tokens[drawn] = _draw(scores[drawn] - best[drawn, None], [sequences[i] for i in drawn])
     return [
-        token if sound and free else _all_banned() if sound else not_a_number()
+        token if sound and free else all_banned() if sound else not_a_number()
         for token, sound, free in zip(tokens.tolist(), is_sound, has_choice, strict=True)
     ]
 
 
-def score(logits: torch.Tensor, token_ids: list[int], num_top: list[int]) -> list[TokenLogprob]:
-    """Each row's log-probability of its token, with that row's number of alternatives."""
+def score(
+    rows: torch.Tensor | list[torch.Tensor], token_ids: list[int], num_top: list[int]
+) -> list[TokenLogprob]:
+    logits = (torch.stack(rows) if isinstance(rows, list) else rows).float()
     logprobs = logits.log_softmax(dim=-1)
     chosen = logprobs.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])
     values, ids = logprobs.topk(min(max(num_top), logits.shape[1]))
-    rows = zip(token_ids, chosen.tolist(), ids.tolist(), values.tolist(), num_top, strict=True)
+    entries = zip(token_ids, chosen.tolist(), ids.tolist(), values.tolist(), num_top, strict=True)
     return [
         TokenLogprob(token, logprob, tuple(zip(top_ids[:count], top[:count], strict=True)))
-        for token, (logprob,), top_ids, top, count in rows
+        for token, (logprob,), top_ids, top, count in entries
     ]
-
-
-def not_a_number() -> EngineError:
-    return EngineError(
-        "the model's output is not a number for this request; if dtype is float16, try bfloat16 "
-        "or float32"
-    )
-
-
-def _all_banned() -> InvalidRequest:
-    return InvalidRequest(
-        "no token may come next: logit_bias, banned words, min_tokens and the grammar together "
-        "forbid them all; relax one of them"
-    )
-
-
-def _adjust(row: torch.Tensor, sequence: Sequence) -> None:
-    """Apply bias, penalties, bans and the grammar, in place."""
-    sampling = sequence.sampling
-    if bias := sampling.logit_bias:
-        values = row.new_tensor([min(value, HUGE) for value in bias.values()], dtype=torch.float32)
-        row[list(bias)] += values
-    if sampling.repetition_penalty != 1:
-        window = sampling.repetition_window or len(sequence.token_ids)
-        start = max(sequence.first_text_position, len(sequence.token_ids) - window)
-        seen = row.new_tensor(list(set(sequence.token_ids[start:])), dtype=torch.long)
-        values, penalty = row[seen], _within(sampling.repetition_penalty, 1 / HUGE)
-        row[seen] = torch.where(values > 0, values / penalty, values * penalty).clamp(max=HUGE)
-    if sampling.frequency_penalty or sampling.presence_penalty:
-        counts = Counter(sequence.token_ids[sequence.num_prompt_tokens :])
-        frequency, presence = (
-            _within(sampling.frequency_penalty),
-            _within(sampling.presence_penalty),
-        )
-        seen = row.new_tensor(list(counts), dtype=torch.long)
-        row[seen] -= row.new_tensor(list(counts.values())) * frequency + presence
-    if banned := _banned_tokens(sequence):
-        row[banned] = -math.inf
-    if sequence.grammar:
-        row.masked_fill_(sequence.grammar.forbidden(len(row)).to(row.device), -math.inf)
-
-
-def _banned_tokens(sequence: Sequence) -> list[int]:
-    sampling, num_output = sequence.sampling, sequence.num_output_tokens
-    banned = list(sampling.stop_token_ids) if num_output < sampling.min_tokens else []
-    for *head, last in filter(None, sampling.banned_sequences):
-        if not head or (len(head) <= num_output and sequence.token_ids[-len(head) :] == head):
-            banned.append(last)
-    return banned
 
 
 def _draw(scores: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
@@ -104,7 +51,7 @@ def _draw(scores: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
     seeded draw only in a near tie. Inverting a cumulative sum would change it far more often.
     """
     samplings = [sequence.sampling for sequence in sequences]
-    scores /= _column(scores, [_within(each.temperature, 1 / HUGE) for each in samplings])
+    scores /= _column(scores, [within(each.temperature, 1 / HUGE) for each in samplings])
     noise = torch.empty_like(scores)
     for row, sequence in zip(noise, sequences, strict=True):
         row.uniform_(generator=_generator(sequence, scores.device))
@@ -182,15 +129,9 @@ def _gumbel_max(scores: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
 def _generator(sequence: Sequence, device: torch.device) -> torch.Generator | None:
     seed = sequence.sampling.seed
     if seed is not None and sequence.generator is None:
-        # A CPU generator reads only 32 bits of its seed, so all of the caller's are mixed in.
-        mixed = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:7])
-        sequence.generator = torch.Generator(device).manual_seed(mixed)
+        sequence.generator = torch.Generator(device).manual_seed(mix_seed(seed))
     return sequence.generator
 
 
 def _column(like: torch.Tensor, values: list[float]) -> torch.Tensor:
     return like.new_tensor(values)[:, None]
-
-
-def _within(value: float, low: float = -HUGE) -> float:
-    return min(max(value, low), HUGE)

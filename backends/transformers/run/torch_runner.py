@@ -1,0 +1,64 @@
+"""What the two ways of running transformers' own model, paged and unpaged, have in common."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..sample import batched
+from .lora import Adapters
+from .runner import Runner
+
+
+class TorchRunner(Runner):
+    def __init__(self, model: PreTrainedModel, adapters: Adapters) -> None:
+        self.model: Any = model
+        self.adapters = adapters
+        self.device = model.device
+        self.parameters = frozenset(inspect.signature(model.forward).parameters)
+        self.sampler = batched
+        self.device_name = str(model.device)
+        self.dtype_name = str(model.dtype).removeprefix("torch.")
+        self.hidden_size = self.model.get_input_embeddings().weight.shape[1]
+        self.adapter_names = adapters.names
+
+    def to_numpy(self, rows: Tensor) -> NDArray[Any]:
+        return rows.to("cpu", torch.float32, copy=True).numpy()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        with torch.inference_mode():
+            yield
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()  # After a device-side fault, this raises too.
+        is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        return is_typed or "allocate memory" in str(error)
+
+    @contextmanager
+    def recording_hidden_states(self, is_wanted: bool) -> Iterator[list[Tensor]]:
+        """Collects the decoder's output, [tokens, hidden size], of each forward pass inside."""
+        recorded: list[Tensor] = []
+        if not is_wanted:
+            yield recorded
+            return
+        decoder = self.model.get_decoder()
+        decoder = self.model.base_model if decoder is self.model else decoder
+        with decoder.register_forward_hook(lambda _, __, output: recorded.append(output[0][0])):
+            yield recorded
+
+
+def rope_switch(model: PreTrainedModel) -> int | None:
+    """The length past which LongRoPE changes its frequencies, and so every cached key."""
+    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return None
