@@ -24,6 +24,12 @@ WAITING = Gauge("enginebay_requests_waiting", "Requests with no output yet.", re
 RUNNING = Gauge("enginebay_requests_running", "Requests that are generating.", registry=REGISTRY)
 TASKS = Gauge("enginebay_asyncio_tasks", "Tasks on the front's event loop.", registry=REGISTRY)
 TASKS.set_function(lambda: len(asyncio.all_tasks()))
+ENGINE_UP = Gauge(
+    "enginebay_engine_up", "1 while an engine is loaded and alive.", registry=REGISTRY
+)
+ENGINE_RESTARTS = Counter(
+    "enginebay_engine_restarts", "Restarts of an engine that died or hung.", registry=REGISTRY
+)
 PROMPT_TOKENS = Counter("enginebay_prompt_tokens", "Prompt tokens.", registry=REGISTRY)
 CACHED_TOKENS = Counter(
     "enginebay_cached_tokens", "Prompt tokens found in the prefix cache.", registry=REGISTRY

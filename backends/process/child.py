@@ -8,6 +8,7 @@ import sys
 from contextlib import aclosing
 
 import uvloop
+from msgspec.structs import replace
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, GenerateRequest
@@ -24,9 +25,13 @@ from .link import (
     Load,
     Loaded,
     Query,
+    Received,
+    Share,
     Start,
+    StartSibling,
     Stepped,
     ToEngine,
+    Unshare,
 )
 
 log = logging.getLogger("enginebay.engine")
@@ -39,6 +44,7 @@ class Child:
         self._config: asyncio.Future[ModelConfig] = asyncio.get_running_loop().create_future()
         self._closed = asyncio.Event()
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._shared: dict[int, GenerateRequest] = {}
         self._link = Link(ToEngine, self._on_message, self._closed.set)
 
     async def run(self, connection: socket.socket) -> None:
@@ -58,14 +64,25 @@ class Child:
     def _on_message(self, message: ToEngine) -> None:
         match message:
             case Start(id, request):
-                self._tasks[id] = asyncio.create_task(self._serve(id, request))
-                self._tasks[id].add_done_callback(lambda _: self._tasks.pop(id))
+                self._start(id, request)
+            case Share(request):
+                self._shared[request.group] = request
+            case StartSibling(id, group, seed):
+                shared = self._shared[group]
+                self._start(id, replace(shared, sampling=replace(shared.sampling, seed=seed)))
+            case Unshare(group):
+                del self._shared[group]
             case Abort(id) if id in self._tasks:
                 self._tasks[id].cancel()
             case Load(config):
                 self._config.set_result(config)
             case _:
                 pass
+
+    def _start(self, id: int, request: GenerateRequest | Query) -> None:
+        self._link.send(Received(id))  # It leaves before the task runs, and so before any crash.
+        self._tasks[id] = asyncio.create_task(self._serve(id, request))
+        self._tasks[id].add_done_callback(lambda _: self._tasks.pop(id))
 
     async def _serve(self, id: int, request: GenerateRequest | Query) -> None:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import GenericAlias
 from typing import Any, cast
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Struct, msgpack
 
 from ...common import errors
 from ...common.config.schema import ModelConfig
@@ -14,6 +14,7 @@ from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 
 HEADER_SIZE = 8
+ARRAY_32 = b"\xdd"  # How MessagePack begins an array; its length follows in four bytes.
 
 Query = PoolRequest | EncodeRequest | RemoteWrite
 """A request with one answer, where a `GenerateRequest` has a stream of steps."""
@@ -33,12 +34,34 @@ class Start(Message, frozen=True):
     request: GenerateRequest | Query
 
 
+class Share(Message, frozen=True):
+    """What the sequences of a group have in common. It crosses once, however many they are."""
+
+    request: GenerateRequest
+
+
+class StartSibling(Message, frozen=True):
+    id: int
+    group: int
+    seed: int | None
+
+
+class Unshare(Message, frozen=True):
+    group: int
+
+
 class Abort(Message, frozen=True):
     id: int
 
 
 class Loaded(Message, frozen=True):
     info: EngineInfo
+
+
+class Received(Message, frozen=True):
+    """The engine has read every request up to this one."""
+
+    id: int
 
 
 class Stepped(Message, frozen=True):
@@ -66,8 +89,8 @@ class Died(Message, frozen=True):
     cause: str
 
 
-ToEngine = Load | Start | Abort
-ToFront = Loaded | Stepped | Answered | Failed | Died
+ToEngine = Load | Start | Share | StartSibling | Unshare | Abort
+ToFront = Loaded | Received | Stepped | Answered | Failed | Died
 
 
 class Link(asyncio.Protocol):
@@ -82,10 +105,10 @@ class Link(asyncio.Protocol):
         self._on_message = on_message
         self._on_close = on_close
         self._inbox = bytearray()
-        self._outbox: list[Raw] = []
+        self._outbox: list[bytes] = []
 
     def send(self, message: Message) -> None:
-        encoded = Raw(self._encode(message))  # Now, so that a bad one fails only its sender.
+        encoded = self._encode(message)  # Now, so that a bad one fails only its sender.
         if not self._outbox:
             self._loop.call_soon(self.flush)
         self._outbox.append(encoded)
@@ -93,8 +116,9 @@ class Link(asyncio.Protocol):
     def flush(self) -> None:
         messages, self._outbox = self._outbox, []
         if messages and not self._transport.is_closing():
-            body = self._encode(messages)
-            self._transport.writelines([len(body).to_bytes(HEADER_SIZE), body])
+            # The array is framed by hand, since encoding it would copy every image once more.
+            body = [ARRAY_32 + len(messages).to_bytes(4), *messages]
+            self._transport.writelines([sum(map(len, body)).to_bytes(HEADER_SIZE), *body])
 
     def close(self) -> None:
         self.flush()

@@ -1,203 +1,131 @@
-"""The front process's handle on the engine in the child."""
+"""Keeps an engine running: one that dies or hangs is replaced by a new process."""
 
 import asyncio
-import itertools
-import socket
-import sys
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
-from typing import Any, Self
-
-from msgspec.structs import replace
+import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Self, TypeVar
 
 from ...common.config.schema import ModelConfig
-from ...common.engine import Engine, EngineInfo, GenerateRequest, PoolRequest, Step
+from ...common.engine import Engine, GenerateRequest, PoolRequest, Step
 from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from ...common.errors import EnginebayError, EngineDead, Interrupted, LoadError
-from .group import ProcessGroup
-from .link import (
-    Abort,
-    Answered,
-    Died,
-    Failed,
-    Link,
-    Load,
-    Loaded,
-    Query,
-    Start,
-    Stepped,
-    ToFront,
-)
+from .handle import EngineProcess, NeverReceived
 
-WATCH_INTERVAL = 0.5
+log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
-class Mailbox:
-    """What the engine sent for one request and its reader has not taken yet."""
-
-    __slots__ = ("_error", "_items", "_waiter")
-
-    def __init__(self) -> None:
-        self._items: list[Any] = []
-        self._error: EnginebayError | None = None
-        self._waiter: asyncio.Future[None] | None = None
-
-    def put(self, item: Any) -> None:
-        self._items.append(item)
-        self._wake()
-
-    def fail(self, error: EnginebayError) -> None:
-        self._error = error
-        self._wake()
-
-    async def take_all(self) -> list[Any]:
-        while not self._items:
-            if self._error:
-                raise self._error
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        items, self._items = self._items, []
-        return items
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-
-def merge_steps(steps: list[Step]) -> Step:
-    """One step for several, so that a slow reader gets fewer, larger messages."""
-    return Step(
-        token_ids=[token_id for step in steps for token_id in step.token_ids],
-        logprobs=[entry for step in steps for entry in step.logprobs or ()] or None,
-        prompt=next((step.prompt for step in steps if step.prompt), None),
-        finish_reason=steps[-1].finish_reason,
-    )
+MAX_RESTARTS = 5
+STABLE_SECONDS = 300.0
+"""An engine that lives this long has recovered, and the count of restarts begins again."""
 
 
 class SupervisedEngine(Engine):
-    def __init__(self, group: ProcessGroup, stall_timeout: float) -> None:
-        loop = asyncio.get_running_loop()
-        self._group = group
-        self._ids = itertools.count()
-        self._mailboxes: dict[int, Mailbox] = {}
-        self._info: asyncio.Future[EngineInfo] = loop.create_future()
-        self._cause_of_death: asyncio.Future[str] = loop.create_future()
+    """Requests that a dying engine was running fail, and new ones wait for its successor."""
+
+    def __init__(self, config: ModelConfig, process: EngineProcess) -> None:
+        self.info = process.info
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when a restart begins, and when it ends."""
+        self._config = config
+        self._process = process
         self._end: EnginebayError | None = None
-        self._silent_seconds = 0.0
-        self._disconnected = asyncio.Event()
-        self._link = Link(ToFront, self._on_message, self._disconnected.set)
-        self._watchdog = asyncio.create_task(self._watch(stall_timeout))
+        self._changed = asyncio.Event()
+        self._num_restarts = 0
+        self._supervising = asyncio.create_task(self._supervise())
 
     @classmethod
     async def start(cls, config: ModelConfig) -> Self:
         """Spawn the child and load the model. Failing or being cancelled leaves nothing behind."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # -P keeps the working directory, which may hold anything, off the import path.
-            argv = [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())]
-            group = ProcessGroup(argv, pass_fds=[theirs.fileno()])
-        engine = cls(group, config.options.stall_timeout)
-        try:
-            await engine._load(ours, replace(config, scratch_dir=group.scratch_dir))
-        except BaseException:
-            await engine.close()
-            raise
-        return engine
+        return cls(config, await EngineProcess.start(config))
+
+    @property
+    def is_restarting(self) -> bool:
+        return self._process.is_dead and self._end is None
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step, None]:
-        with self._submit(request) as mailbox:
-            while True:
-                steps = await mailbox.take_all()
-                step = steps[0] if len(steps) == 1 else merge_steps(steps)
-                yield step
-                if step.finish_reason:
-                    return
+        for is_last_try in (False, True):
+            try:
+                async with aclosing((await self._living()).generate(request)) as steps:
+                    async for step in steps:
+                        yield step
+                return
+            except NeverReceived:
+                if is_last_try:
+                    raise
 
     async def pool(self, request: PoolRequest) -> Tensor:
-        return await self._ask(request)
+        return await self._ask(lambda process: process.pool(request))
 
     async def encode_images(self, request: EncodeRequest) -> list[ImageEmbedding]:
-        return await self._ask(request)
+        return await self._ask(lambda process: process.encode_images(request))
 
     async def write_remote(self, request: RemoteWrite) -> None:
-        await self._ask(request)
+        await self._ask(lambda process: process.write_remote(request))
 
     async def wait_dead(self) -> str:
-        return await asyncio.shield(self._cause_of_death)
+        return await asyncio.shield(self._supervising)
 
     async def close(self) -> None:
-        self._watchdog.cancel()
-        self._fail_all(Interrupted("the model was unloaded before this request finished"))
-        await asyncio.shield(self._group.kill())
+        self._finish(Interrupted("the model was unloaded before this request finished"))
+        self._supervising.cancel()
+        await asyncio.gather(self._supervising, self._process.close(), return_exceptions=True)
 
-    async def _load(self, connection: socket.socket, config: ModelConfig) -> None:
-        loop = asyncio.get_running_loop()
-        await loop.create_unix_connection(lambda: self._link, sock=connection)
-        self._link.send(Load(config))
-        await asyncio.wait([self._info, self._cause_of_death], return_when=asyncio.FIRST_COMPLETED)
-        if self._cause_of_death.done():
-            raise LoadError(self._cause_of_death.result())
-        self.info = self._info.result()
+    async def _ask(self, query: Callable[[EngineProcess], Awaitable[T]]) -> T:
+        try:
+            return await query(await self._living())
+        except NeverReceived:
+            return await query(await self._living())
 
-    async def _ask(self, query: Query) -> Any:
-        with self._submit(query) as mailbox:
-            (answer,) = await mailbox.take_all()
-            return answer
-
-    @contextmanager
-    def _submit(self, request: GenerateRequest | Query) -> Iterator[Mailbox]:
+    async def _living(self) -> EngineProcess:
+        while self.is_restarting:
+            await self._changed.wait()
         if self._end:
             raise type(self._end)(str(self._end))
-        id = next(self._ids)
-        self._link.send(Start(id, request))
-        mailbox = self._mailboxes[id] = Mailbox()
-        try:
-            yield mailbox
-        finally:
-            if self._mailboxes.pop(id, None):
-                self._link.send(Abort(id))
+        return self._process
 
-    def _on_message(self, message: ToFront) -> None:
-        # A mailbox leaves the table with its last item, so the table is what the engine owes us.
-        mailboxes = self._mailboxes
-        if isinstance(message, Stepped):
-            self._silent_seconds = 0.0
-            find = mailboxes.pop if message.step.finish_reason else mailboxes.get
-            if mailbox := find(message.id, None):
-                mailbox.put(message.step)
-        elif isinstance(message, Answered):
-            self._silent_seconds = 0.0
-            if mailbox := mailboxes.pop(message.id, None):
-                mailbox.put(message.answer)
-        elif isinstance(message, Failed):
-            if mailbox := mailboxes.pop(message.id, None):
-                mailbox.fail(message.to_error())
-        elif isinstance(message, Loaded):
-            self._info.set_result(message.info)
-        elif isinstance(message, Died):
-            self._declare_dead(message.cause)
+    async def _supervise(self) -> str:
+        """Return the cause of the last death, once the engine has died too often."""
+        while True:
+            born_at = time.monotonic()
+            cause = await self._process.wait_dead()
+            self._announce()
+            if time.monotonic() - born_at > STABLE_SECONDS:
+                self._num_restarts = 0
+            if last_cause := await self._restart(cause):
+                self._finish(EngineDead(f"the engine died: {last_cause}"))
+                return last_cause
+            self._announce()
 
-    async def _watch(self, stall_timeout: float) -> None:
-        # The exit status is polled too, since a forked worker can keep a dead child's socket open.
-        while not (self._disconnected.is_set() or self._group.has_exited()):
-            await asyncio.sleep(WATCH_INTERVAL)
-            # Silence adds up across requests, so impatient clients cannot hide a hung engine.
-            self._silent_seconds += WATCH_INTERVAL if self._mailboxes else 0.0
-            if self._silent_seconds > stall_timeout:
-                self._declare_dead(
-                    f"the engine made no progress for {stall_timeout:g} s; "
-                    "if it is merely slow, raise stall_timeout"
-                )
-                return
-        self._declare_dead(await self._group.describe_exit())
+    async def _restart(self, cause: str) -> str | None:
+        """None once a new process serves. If none will, the reason."""
+        from ...common.metrics import ENGINE_RESTARTS  # It is slow to import before a load.
 
-    def _declare_dead(self, cause: str) -> None:
-        if self._end is None:
-            self._fail_all(EngineDead(f"the engine died: {cause}"))
-            self._cause_of_death.set_result(cause)
+        while self._num_restarts < MAX_RESTARTS:
+            self._num_restarts += 1
+            ENGINE_RESTARTS.inc()
+            attempt = f"{self._num_restarts} of {MAX_RESTARTS}"
+            log.error("the engine died, and is being restarted (%s): %s", attempt, cause)
+            await self._process.close()  # The new one needs its memory.
+            started_at = time.monotonic()
+            try:
+                self._process = await EngineProcess.start(self._config)
+            except (LoadError, OSError) as error:
+                cause = str(error)
+                continue
+            self.info = self._process.info
+            log.info("restarted the engine in %.1f s", time.monotonic() - started_at)
+            return None
+        return f"{cause}; {MAX_RESTARTS} restarts did not help"
 
-    def _fail_all(self, error: EnginebayError) -> None:
+    def _finish(self, error: EnginebayError) -> None:
         self._end = self._end or error
-        while self._mailboxes:
-            self._mailboxes.popitem()[1].fail(type(error)(str(error)))
+        self._changed.set()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+        self.on_change()

@@ -46,7 +46,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, tag
     """A key of `backends.lora.stage_adapters`; None is the base model."""
     disaggregation: Disaggregation | None = None
     group: int = 0
-    """The same non-zero number on the `n` sequences of one request, and 0 on a lone sequence."""
+    """0 on a lone sequence. The `n` sequences of one request share a number, and differ only in
+    their seeds."""
 
 
 class PoolRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):

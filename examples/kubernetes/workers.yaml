@@ -35,7 +35,7 @@ spec:
           readinessProbe:
             grpc: {port: 50051}
           livenessProbe:
-            grpc: {port: 50051}
+            grpc: {port: 50051, service: enginebay.process}
             timeoutSeconds: 5
 ---
 apiVersion: v1

@@ -9,7 +9,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from .host import ModelHost
 
 MODEL = "enginebay.model"
-"""A name to check or watch that is SERVING exactly while a model is loaded."""
+"""A name to check or watch that is SERVING exactly while a model is loaded and its engine lives."""
+PROCESS = "enginebay.process"
+"""A name for liveness probes, which stays SERVING while the engine is restarted."""
 
 
 class HealthReporter:
@@ -42,6 +44,6 @@ class HealthReporter:
     async def _publish(self) -> None:
         is_ready = self._host.is_ready
         states = dict.fromkeys(self._services, is_ready or not self._needs_model)
-        for service, is_serving in (states | {MODEL: is_ready}).items():
+        for service, is_serving in (states | {MODEL: is_ready, PROCESS: True}).items():
             status = health_pb2.HealthCheckResponse
             await self._servicer.set(service, status.SERVING if is_serving else status.NOT_SERVING)

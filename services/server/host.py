@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ...backends.process.supervisor import SupervisedEngine
 from ...common.config.schema import ModelSpec
 from ...common.errors import EnginebayError, EngineDead, LoadError, NotLoaded
 from . import loading
@@ -20,7 +21,7 @@ class ModelHost:
     def __init__(self, engine: str) -> None:
         self.engine = engine
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Set when the engine dies. The process must then exit, or nobody will restart it."""
+        """Set when the engine keeps dying. The process then exits, so that it is restarted."""
         self.last_load_failed = False
         self.on_change: Callable[[], None] = lambda: None
         self._model: Model | None = None
@@ -40,11 +41,17 @@ class ModelHost:
 
     @property
     def is_ready(self) -> bool:
-        return self._model is not None and not self.failure.done()
+        return self._model is not None and not (self.failure.done() or self._is_restarting)
 
     @property
     def is_loading(self) -> bool:
-        return bool(self._loads)
+        return bool(self._loads) or self._is_restarting
+
+    @property
+    def _is_restarting(self) -> bool:
+        """`model` stays usable meanwhile, and its requests wait for the new engine."""
+        engine = self._model and self._model.engine
+        return isinstance(engine, SupervisedEngine) and engine.is_restarting
 
     async def load(self, spec: ModelSpec) -> None:
         """Do nothing if this is the loaded model, else replace that. Raises `LoadError`."""
@@ -99,7 +106,6 @@ class ModelHost:
             log.info("loaded %s", model.config.name, extra={"fields": fields})
 
     async def _replace_model(self, spec: ModelSpec) -> "Model":
-
         # A mistake in the new model's name or options leaves the old one serving.
         config = await loading.resolve_config(spec, self.engine)
         await self._unload()
@@ -114,5 +120,10 @@ class ModelHost:
             log.info("unloaded %s", model.config.name)
 
     async def _watch(self, model: "Model") -> None:
+        from ...common.metrics import ENGINE_UP  # The load has imported it by now.
+
+        ENGINE_UP.set_function(lambda: self.is_ready)
+        if isinstance(model.engine, SupervisedEngine):
+            model.engine.on_change = self.on_change
         self.failure.set_result(await model.engine.wait_dead())
         self.on_change()

@@ -43,7 +43,7 @@ def test_free_during_generation_fails_the_stream_and_ends_the_engine(smollm):
 
 
 @pytest.mark.unloads
-def test_when_the_engine_is_killed_requests_fail_and_the_server_exits(granite):
+def test_when_the_engine_is_killed_its_requests_fail_and_the_next_is_served(granite):
     children = granite.descendants()
     stream = granite.call("PredictStream", ENDLESS)
     next(stream)
@@ -51,8 +51,8 @@ def test_when_the_engine_is_killed_requests_fail_and_the_server_exits(granite):
     max(children, key=lambda child: child.memory_info().rss).kill()
     with refused(Code.UNAVAILABLE, "engine died"):
         list(stream)
-    assert granite.process.wait(10) == 1
     wait_until_gone(children)
+    assert granite.predict(raw("Once upon a time", Tokens=3, IgnoreEOS=True)).tokens == 3
 
 
 @pytest.mark.unloads

@@ -1,6 +1,5 @@
 """How LocalAI finds, starts and stops the backend."""
 
-import contextlib
 import json
 import os
 import signal
@@ -48,16 +47,10 @@ def test_a_failed_load_names_its_cause_and_leaves_no_process(localai):
 
 
 def test_a_crashed_engine_is_an_error_and_then_restarted(localai):
-    crashed = start(localai, "first")
+    start(localai, "first")
     with pytest.raises(openai.APIError):
         localai.chat("first", script("So far", fault="crash"), stream=True)
-    wait_until_gone(crashed)
-
-    def answers():
-        with contextlib.suppress(openai.InternalServerError):
-            return start(localai, "first")
-
-    wait_until(answers, timeout=90)  # LocalAI trusts its last health check for 30 s.
+    start(localai, "first")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)

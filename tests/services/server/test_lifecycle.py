@@ -145,19 +145,6 @@ def test_a_frozen_engine_does_not_outlive_a_killed_server(tokenizer_only):
         wait_until_gone(children)
 
 
-@pytest.mark.parametrize(("fault", "words"), [("crash", "status 70"), ("hang", "stall_timeout")])
-def test_a_dead_or_hung_engine_fails_its_requests_and_the_server_exits(
-    tokenizer_only, fault, words
-):
-    with run_server("--model", tokenizer_only, "-o", "stall_timeout:1") as server:
-        children = server.descendants()
-        with refused(Code.UNAVAILABLE, words):
-            server.stream(raw(script("Half", fault=fault)))
-        assert server.process.wait(10) == 1
-        assert words in server.log.splitlines()[-1]
-        wait_until_gone(children)
-
-
 def test_the_server_exits_when_its_parent_dies():
     address = free_address()
     command = ["bash", "-c", f"{shlex.quote(RUN_SH)} --addr={address} & wait"]
