@@ -15,18 +15,27 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     """Each is a model option, and `ENGINEBAY_<NAME>` sets its default for the process."""
 
     max_requests: int = 1024
+    max_memory_bytes: int = 1024 * MIB
+    max_body_values: int = 4_200_000
+    max_messages: int = 16_384
     max_tools: int = 1024
     max_json_depth: int = 64
     max_grammar_bytes: int = MIB
+    max_grammar_seconds: int = 10
+    max_grammar_memory_bytes: int = 256 * MIB
     max_text_chars: int = 4_000_000
     max_media_items: int = 64
     max_image_pixels: int = 64_000_000
+    max_kept_pixels: int = 3 * 4096 * 4096
+    max_audio_seconds: int = 2400
     max_media_bytes: int = 1024 * MIB
     max_video_frames: int = 32
     max_video_pixels: int = 50_000_000_000
     max_stop_strings: int = 256
     max_top_logprobs: int = 20
     max_choices: int = 128
+    max_parallel_choices: int = 32
+    max_reply_tokens: int = 1_000_000
     max_embedding_inputs: int = 2048
     max_documents: int = 65_536
     max_stored_bytes: int = 256 * MIB

@@ -9,15 +9,13 @@ from ..errors import InvalidRequest
 from ..parsing.schema import allowed_types
 from ..parsing.syntax import Arguments, Gemma, Python, Tagged, marker_of
 from . import strings
-from .grammar import EMPTY, Expr, LarkWriter, optional, repeat
+from .grammar import EMPTY, PARAMETER_BITS, Expr, LarkWriter, repeat, separated
 from .schemas import Schema, as_schema, branches, rules_of, standalone
+from .unique import each_once, unique_constants
+from .values import ARRAY_KEYWORDS, COLON, COMMA, OBJECT_KEYWORDS, JsonWriter
 
-_OBJECT_KEYWORDS = frozenset({"properties", "required", "additionalProperties"})
-_ARRAY_KEYWORDS = frozenset({"items", "minItems", "maxItems"})
 _UNIONS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
-_PARAMETER_BITS = 64  # of a parametric rule
 
-_COMMA, _COLON = Expr("/, ?/"), Expr("/: ?/")
 _FREE_KEY = Expr(r"/[A-Za-z_][A-Za-z0-9_]{0,63}/")
 _SINGLE_QUOTED = Expr(r"""/'(?:[^'\\\x00-\x1f]|\\['"\\nrt])*'/""")
 _PYTHON_BOOLEAN = Expr("/True|False/")
@@ -30,19 +28,19 @@ Member = Callable[[str, Any], Expr]  # from a key, which may be an expression, a
 
 
 def arguments(grammar: LarkWriter, notation: Arguments, parameters: Any) -> list[str]:
-    """Parts for `LarkWriter.sequence`. A tool without parameters takes no arguments."""
+    """Parts for `LarkWriter.sequence`, from a canonical schema. None allows no arguments."""
     root = as_schema({"properties": {}} if parameters is None else parameters)
     writer = _Writer(grammar, root)
     if isinstance(notation, Tagged):
         return [writer.top(lambda key, value: writer.tagged(notation, key, value), EMPTY)]
     if isinstance(notation, Python):
-        return ["(", writer.top(writer.keyword, _COMMA), ")"]
+        return ["(", writer.top(writer.keyword, COMMA), ")"]
     if isinstance(notation, Gemma):
         return ["{", writer.top(writer.gemma_member(notation.quote), Expr('","')), "}"]
     root = {**root, "type": "object"}
-    is_plain = rules_of(root) <= _OBJECT_KEYWORDS and not _UNIONS & root.keys()
+    is_plain = rules_of(root) <= OBJECT_KEYWORDS and not _UNIONS & root.keys()
     if is_plain and "properties" in root and root.get("additionalProperties", False) is False:
-        return ["{", writer.members(root, writer.json_member, _COMMA), "}"]
+        return ["{", writer.members(root, writer.json_member, COMMA), "}"]
     return [writer.json(root)]
 
 
@@ -51,9 +49,7 @@ class _Writer:
         self._grammar = grammar
         self._root = root
         self._gemma_values: dict[str, Expr] = {}
-
-    def json(self, schema: Any) -> Expr:
-        return self._grammar.json(standalone(schema, self._root))
+        self.json = JsonWriter(grammar, root).value
 
     def top(self, member: Member, comma: Expr) -> Expr:
         objects = [b for b in branches(self._root, self._root) if b["type"] == "object"]
@@ -63,7 +59,7 @@ class _Writer:
 
     def members(self, schema: Schema, member: Member, comma: Expr) -> Expr:
         """An object's members. Where some are declared, a model gets to invent no others."""
-        _only(schema, _OBJECT_KEYWORDS)
+        _only(schema, OBJECT_KEYWORDS)
         others = schema.get("additionalProperties", True)
         required = list(dict.fromkeys(schema.get("required", [])))
         declared = dict.fromkeys(required, others) | dict(schema.get("properties", {}))
@@ -76,7 +72,7 @@ class _Writer:
             return self._in_any_order(items, len(required), comma)
         if "properties" in schema or others is False:
             return EMPTY
-        return _separated(self._grammar.rule(member(_FREE_KEY, others)), comma)
+        return separated(self._grammar.rule(member(_FREE_KEY, others)), comma)
 
     def _in_any_order(self, items: list[Expr], num_required: int, comma: Expr) -> Expr:
         """Each at most once. LocalAI sorts a schema's keys, so their order tells us nothing.
@@ -84,10 +80,10 @@ class _Writer:
         The rule's parameter has a bit for each member that has been written.
         """
         grammar = self._grammar
-        if len(items) > _PARAMETER_BITS:
+        if len(items) > PARAMETER_BITS:
             rest = grammar.choice(items[num_required:]) if items[num_required:] else None
             if rest and not num_required:
-                return _separated(rest, comma)
+                return separated(rest, comma)
             start = f" {comma} ".join(items[:num_required])
             return grammar.rule(f"{start} {repeat(f'{comma} {rest}') if rest else ''}")
         first, later = grammar.reserve(), grammar.reserve()
@@ -102,7 +98,7 @@ class _Writer:
 
     def json_member(self, key: str, schema: Any) -> Expr:
         name = json.dumps(key, ensure_ascii=False)
-        return self._grammar.sequence(name, _COLON, self.json(schema))
+        return self._grammar.sequence(name, COLON, self.json(schema))
 
     def keyword(self, key: str, schema: Any) -> Expr:
         """The parser reads JSON as Python. Plain values may also be spelled the Python way."""
@@ -121,7 +117,7 @@ class _Writer:
             left, _, right = tags.before.partition("{key}")
             return left, _key(key, _TAGGED_KEY), right.replace("{string}", json.dumps(is_string))
 
-        options = []
+        options: list[Expr] = []
         may_be_text = "string" in allowed_types(schema, self._root)
         for branch in branches(schema, self._root) if may_be_text else [schema]:
             if may_be_text and branch["type"] == "string":
@@ -159,19 +155,15 @@ class _Writer:
             return grammar.sequence(quote, strings.raw_string(grammar, schema, quote))
         if schema["type"] == "object":
             return grammar.sequence("{", self.members(schema, self.gemma_member(quote), comma), "}")
+        if schema["type"] == "array" and (constants := unique_constants(schema, self._root)):
+            options = [self._gemma_value(quote, {"const": constant}) for constant in constants]
+            return grammar.sequence("[", each_once(grammar, options, comma, schema), "]")
         if schema["type"] == "array":
-            _only(schema, _ARRAY_KEYWORDS)
+            _only(schema, ARRAY_KEYWORDS)
             item = self._gemma_value(quote, schema.get("items", True))
-            items = _separated(item, comma, schema.get("minItems", 0), schema.get("maxItems"))
+            items = separated(item, comma, schema.get("minItems", 0), schema.get("maxItems"))
             return grammar.sequence("[", items, "]")
         return self.json(schema)
-
-
-def _separated(item: Expr, comma: Expr, low: int = 0, high: int | None = None) -> Expr:
-    if high == 0:
-        return EMPTY
-    more = repeat(f"{comma} {item}", max(int(low) - 1, 0), None if high is None else int(high) - 1)
-    return Expr(f"{item} {more}") if low else optional(f"{item} {more}")
 
 
 def _only(schema: Schema, enforced: Collection[str]) -> None:

@@ -1,168 +1,167 @@
-"""Decides what a request needs constrained, and returns a grammar that llguidance has accepted."""
+"""Builds a grammar that llguidance has accepted. It runs in the worker; see `sandbox.py`."""
 
 import json
 import re
-import threading
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
+from tokenizers import Tokenizer
 
 from ..errors import InvalidRequest
-from ..json_types import is_dict
-from ..parsing import Formats, ToolFormat
-from ..parsing.syntax import for_prompt
-from ..text.vocabulary import backend_of, build_vocabulary
+from ..text.vocabulary import build_vocabulary
+from . import schemas, structural_tag
+from .canonical import canonical
+from .checks import OutputSchemas, build_validator
 from .grammar import LarkWriter, SpecialTokens, check_depth
-from .request import Constraint, Mode, ToolChoice
-from .schemas import check_nesting
+from .loosening import outline, restate, tightest
+from .request import Constraint
+from .schemas import Schema
 from .turn import Opening, Turn, write_turn
+from .turn_request import TurnRequest
 
-_CACHE_SIZE = 64
-_AUTO = ToolChoice()
 _POSITION = re.compile(r"^at \d+\(\d+\): ")
+_LIMITS = LLParserLimits(verbose_errors=False)
+_NO_TEXT = "no text satisfies it"
+
+
+@dataclass(frozen=True, slots=True)
+class CompiledGrammar:
+    lark: str
+    unenforced: OutputSchemas
+    """The schemas of which `lark` enforces only a part."""
+    num_bytes: int = 0
+    """The memory that compiling it took, which is about what an engine needs for a sequence."""
 
 
 class GrammarCompiler:
-    """One for each model. Safe to call from several threads; too slow for the event loop."""
+    def __init__(self, tokenizer_json: str, eos_token_ids: Sequence[int]) -> None:
+        tokenizer = Tokenizer.from_str(tokenizer_json)
+        self._vocabulary = build_vocabulary(tokenizer, eos_token_ids)
+        added = tokenizer.get_added_tokens_decoder().items()
+        is_special = self._vocabulary.is_special_token
+        self._specials = SpecialTokens({token.content: id for id, token in added if is_special(id)})
 
-    def __init__(self, hf_tokenizer: Any, formats: Formats, eos_token_ids: Sequence[int]) -> None:
-        self._hf_tokenizer = hf_tokenizer
-        self._formats = formats
-        self._eos_token_ids = list(eos_token_ids)
-        self._lock = threading.Lock()
-        self._vocabulary: tuple[LLTokenizer, SpecialTokens] | None = None
-        self._cached = lru_cache(_CACHE_SIZE)(self._build)
-
-    def compile(
-        self,
-        constraint: Constraint | None = None,
-        *,
-        prompt: str | None = None,
-        tools: Sequence[Mapping[str, Any]] = (),
-        choice: ToolChoice = _AUTO,
-        parallel_calls: bool = True,
-    ) -> str | None:
-        """A Lark grammar, or None if nothing needs constraining.
-
-        With a `prompt`, constraints begin after the thinking block that it opens or allows.
-        """
-        functions = [tool.get("function", tool) for tool in tools]
-        is_strict = choice.mode != "none" and any(f.get("strict") for f in functions)
-        offered = _offered(functions, choice)
-        tool_format = self._formats.tool if offered else None
-        if is_strict or choice.mode in ("required", "named"):
-            constraint = None  # LocalAI sends a grammar for its own call syntax with these
-            if tool_format is None:
-                raise InvalidRequest(
-                    "tool_choice and strict tools cannot be enforced, as this model's call syntax "
-                    "is not known; name it with the option tool_format:"
-                )
-        elif choice.mode == "none":
-            tool_format = None if constraint else tool_format
-            offered = dict.fromkeys(offered)
-        elif constraint is None and parallel_calls:
-            return None
-        if constraint is None and tool_format is None:
-            return None
-
-        formats = self._formats
-        opening = (
-            Opening() if prompt is None else Opening.of(formats.reasoning, formats.tool, prompt)
+    def compile(self, request: TurnRequest) -> CompiledGrammar:
+        unenforced = OutputSchemas()
+        constraint = request.constraint
+        subject = f"the grammar ({constraint.kind})" if constraint else "the tools"
+        with _blaming(subject):
+            constraint = constraint and self._fit_constraint(constraint, unenforced)
+        tools = {
+            name: self._fit_tool(request, name, parameters, unenforced)
+            for name, parameters in json.loads(request.tools).items()
+        }
+        turn = Turn(
+            request.opening, constraint, request.tool_format, tools, request.mode, request.parallel
         )
-        if tool_format:
-            tool_format = for_prompt(tool_format, prompt or "")
-            check_nesting(list(offered.values()), "a tool's schema")
-        parallel = parallel_calls and choice.mode != "named"
+        with _blaming(subject):
+            return CompiledGrammar(self._accepted(turn), unenforced)
 
-        def build(tools: Mapping[str, Any]) -> str:
-            schemas = json.dumps(tools if tool_format else {})
-            return self._cached(opening, constraint, tool_format, schemas, choice.mode, parallel)
+    def _fit_constraint(self, constraint: Constraint, unenforced: OutputSchemas) -> Constraint:
+        if constraint.kind == "json_schema":
+            schema = schemas.load(constraint.source)
+            schema, unenforced.answer = self._fit(schema, _answer)
+            return replace(constraint, source=json.dumps(schema))
+        if constraint.kind == "structural_tag":
+            tag = structural_tag.load(constraint.source)
+            self._fit_tag(tag, unenforced)
+            return replace(constraint, source=json.dumps({"format": tag}))
+        return constraint
+
+    def _fit_tag(self, tag: structural_tag.Format, unenforced: OutputSchemas) -> None:
+        """Loosens, in place, the schemas whose values can be found in the output afterwards."""
+        found = list(structural_tag.find_schemas(tag))
+        uses = Counter(begin for begin, _ in found)
+        for begin, node in found:
+            if begin is None or uses[begin] > 1:
+                node["json_schema"] = restate(canonical(node["json_schema"]))
+                continue
+            node["json_schema"], whole = self._fit(node["json_schema"], _answer)
+            if whole and begin:
+                unenforced.tags[begin] = whole
+            elif whole:
+                unenforced.answer = whole
+
+    def _fit_tool(
+        self, request: TurnRequest, name: str, parameters: Any, unenforced: OutputSchemas
+    ) -> Schema | None:
+        if parameters is None:
+            return None
+
+        def turn_of(schema: Schema) -> Turn:
+            return Turn(Opening(), None, request.tool_format, {name: schema}, "named", False)
 
         try:
-            return build(offered)
+            with _blaming(f"the schema of tool {name!r}"):
+                schema, whole = self._fit(parameters, turn_of)
         except InvalidRequest:
-            if choice.mode != "auto" or tool_format is None:
+            if name in request.binding:
                 raise
-        # Under `auto`, only a strict tool has asked for its schema to be enforced.
-        strict = {function["name"] for function in functions if function.get("strict")}
-        return build({n: s if n in strict else _keys_only(s) for n, s in offered.items()})
+            return outline(parameters)
+        if whole and name in request.binding:
+            unenforced.calls[name] = whole
+        return schema
 
-    def _build(
-        self,
-        opening: Opening,
-        constraint: Constraint | None,
-        tool_format: ToolFormat | None,
-        schemas: str,
-        mode: Mode,
-        parallel: bool,
-    ) -> str:
-        tools = json.loads(schemas)
-        turn = Turn(opening, constraint, tool_format, tools, mode, parallel)
-        try:
-            what = f"the grammar ({constraint.kind})" if constraint else "the tools"
-            return self._validated(turn, what)
-        except InvalidRequest:
-            # llguidance does not say which schema it objects to, so try each alone.
-            for name, schema in tools.items() if mode != "none" else ():
-                alone = Turn(Opening(), None, tool_format, {name: schema}, "named", parallel=False)
-                self._validated(alone, f"the schema of tool {name!r}")
-            raise
+    def _fit(self, schema: Any, turn_of: Callable[[Schema], Turn]) -> tuple[Schema, str | None]:
+        """The schema to enforce and, if that is looser, the whole one to validate against."""
+        whole = restate(canonical(schema))
+        schemas.check_reference_depth(whole)
+        errors: list[InvalidRequest] = []
 
-    def _validated(self, turn: Turn, what: str) -> str:
-        tokenizer, specials = self._load_vocabulary()
-        try:
-            lark = write_turn(LarkWriter(specials), turn)
-            check_depth(lark)
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(tokenizer, lark, log_level=0, limits=limits)
-        except RecursionError:
-            raise InvalidRequest(f"{what} is nested too deeply; flatten it") from None
-        except (AttributeError, OverflowError, TypeError, ValueError) as error:
-            # Schemas and tags are users' JSON, in which any field may have the wrong type.
-            raise InvalidRequest(f"{what} is malformed: {error}") from error
-        matcher.compute_bitmask()  # some faults, such as an empty language, show only now
+        def compiles(candidate: Schema) -> bool:
+            try:
+                self._accepted(turn_of(candidate))
+            except InvalidRequest as error:
+                if _NO_TEXT in str(error):  # Under a looser grammar, every output would be invalid.
+                    raise
+                errors.append(error)
+                return False
+            return True
+
+        if (enforced := tightest(whole, compiles)) is None:
+            raise errors[0]
+        if enforced == whole:
+            return whole, None
+        build_validator(whole)  # This refuses a malformed schema, which loosening would hide.
+        return enforced, json.dumps(whole)
+
+    def _accepted(self, turn: Turn) -> str:
+        lark = write_turn(LarkWriter(self._specials), turn)
+        check_depth(lark)
+        matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # Some faults, such as an empty language, show only now.
         if matcher.is_error():
-            raise InvalidRequest(f"{what} cannot be enforced: {_cause(matcher.get_error())}")
+            raise InvalidRequest(_cause(matcher.get_error()))
         return lark
 
-    def _load_vocabulary(self) -> tuple[LLTokenizer, SpecialTokens]:
-        with self._lock:
-            if self._vocabulary is None:
-                self._vocabulary = _vocabulary(self._hf_tokenizer, self._eos_token_ids)
-            return self._vocabulary
+
+def _answer(schema: Schema) -> Turn:
+    return Turn(Opening(), Constraint("json_schema", json.dumps(schema)), None, {}, "auto", False)
 
 
-def _offered(functions: Sequence[Mapping[str, Any]], choice: ToolChoice) -> dict[str, Any]:
-    offered = {function.get("name", ""): function.get("parameters") for function in functions}
-    if not all(name and isinstance(name, str) for name in offered):
-        raise InvalidRequest("every tool needs a name")
-    if choice.mode == "required" and not offered:
-        raise InvalidRequest("tool_choice is required, but the request offers no tools")
-    if choice.mode != "named":
-        return offered
-    if choice.name is None or choice.name not in offered:
-        raise InvalidRequest(f"tool_choice names {choice.name!r}, which is not among the tools")
-    return {choice.name: offered[choice.name]}
-
-
-def _keys_only(parameters: Any) -> Any:
-    properties = parameters.get("properties") if is_dict(parameters) else None
-    return {"properties": dict.fromkeys(properties, True)} if is_dict(properties) else {}
-
-
-def _vocabulary(hf_tokenizer: Any, eos_token_ids: list[int]) -> tuple[LLTokenizer, SpecialTokens]:
-    backend = backend_of(hf_tokenizer)
-    tokenizer = build_vocabulary(backend, eos_token_ids)
-    added = backend.get_added_tokens_decoder().items()
-    specials = {token.content: id_ for id_, token in added if tokenizer.is_special_token(id_)}
-    return tokenizer, SpecialTokens(specials)
+@contextmanager
+def _blaming(subject: str) -> Generator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{subject} cannot be enforced: {error}") from None
+    except RecursionError:
+        raise InvalidRequest(f"{subject} is nested too deeply; flatten it") from None
+    except KeyError as error:
+        raise InvalidRequest(f"{subject} lacks the field {error}") from None
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        # Schemas and tags are users' JSON, in which any field may have the wrong type.
+        raise InvalidRequest(f"{subject} is malformed: {error}") from None
 
 
 def _cause(error: str) -> str:
     """llguidance's message, without its excerpt of a grammar that the user never wrote."""
     if error.startswith("NoExtension"):
-        return "no text satisfies it"
+        return _NO_TEXT
     message = re.split(r"\n\s*\d+ \| |\n<", error, maxsplit=1)[0]
-    return " ".join(_POSITION.sub("", message).split())[:400]
+    message = " ".join(_POSITION.sub("", message).split())[:400]
+    return f"{_NO_TEXT} ({message})" if "Unsatisfiable schema" in message else message

@@ -22,6 +22,7 @@ from ..errors import InvalidRequest
 MAX_RULE_DEPTH = 400
 # Its time is quadratic in a run of optional items: 30,000 of them take 17 seconds.
 MAX_REPEATS = 4096
+PARAMETER_BITS = 64  # A parametric rule's parameter has this many.
 
 # Blank space is bounded through the separators: before 1.8, a bound in whitespace_pattern has no
 # effect. With nothing to skip, JSON also shares a lexer with the rules around it.
@@ -61,6 +62,13 @@ def repeat(item: str, low: int = 0, high: int | None = None) -> Expr:
 
 def optional(item: str) -> Expr:
     return Expr(f"({item})?")
+
+
+def separated(item: Expr, comma: Expr, low: int = 0, high: int | None = None) -> Expr:
+    if high == 0:
+        return EMPTY
+    more = repeat(f"{comma} {item}", max(int(low) - 1, 0), None if high is None else int(high) - 1)
+    return Expr(f"{item} {more}") if low else optional(f"{item} {more}")
 
 
 class SpecialTokens:

@@ -1,4 +1,7 @@
-"""JSON Schema, as far as grammars need to look inside one. llguidance does the rest."""
+"""JSON Schema, as far as grammars need to look inside one. llguidance does the rest.
+
+From `standalone` on, the functions here take schemas in the form of `canonical.py`.
+"""
 
 import json
 from collections.abc import Callable
@@ -15,31 +18,29 @@ MAX_NESTING = 64
 _MAX_DEPTH = 400
 _MAX_BRANCHES = 256
 
-_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_SUBSCHEMAS = frozenset(
-    {"items", "prefixItems", "additionalItems", "contains", "unevaluatedItems"}
+SCHEMA_MAPS = frozenset({"properties", "patternProperties", "dependentSchemas", "$defs"})
+SUBSCHEMAS = frozenset(
+    {"items", "prefixItems", "contains", "unevaluatedItems"}
     | {"additionalProperties", "propertyNames", "unevaluatedProperties"}
     | {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
 )
-_UNTYPED_RULES = frozenset({"enum", "const", "not", "if", "$dynamicRef", "$recursiveRef"})
+_UNTYPED_RULES = frozenset({"enum", "const", "not", "if"})
 _RULES_BY_TYPE = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"}
     | {"unevaluatedItems"},
     "object": {"properties", "required", "additionalProperties", "patternProperties"}
     | {"minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"}
-    | {"dependencies", "dependentRequired", "dependentSchemas"},
+    | {"dependentRequired", "dependentSchemas"},
 }
-_ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$comment", "nullable"})
-_SCOPE = frozenset({"$defs", "definitions", "$id", "$schema", "$anchor"})
 
 
-def load(source: str, what: str) -> Any:
+def load(source: str) -> Any:
     try:
         value = json.loads(source)
     except ValueError as error:
-        raise InvalidRequest(f"{what} is not valid JSON: {error}") from None
-    check_nesting(value, what)
+        raise InvalidRequest(f"it is not valid JSON: {error}") from None
+    check_nesting(value, "it")
     return value
 
 
@@ -58,57 +59,39 @@ def as_schema(value: Any) -> Schema:
     return dict(value)
 
 
-def _rewrite(schema: Any, edit: Callable[[Schema], Schema]) -> Any:
+def rewrite(schema: Any, edit: Callable[[Schema], Schema]) -> Any:
     """Applies `edit` to a schema and every schema in it, but not to data such as an `enum`."""
     if is_list(schema):
-        return [_rewrite(item, edit) for item in schema]
+        return [rewrite(item, edit) for item in schema]
     if not is_dict(schema):
         return schema
-    result = edit(dict(schema))
+    result = dict(edit(schema))
     for keyword, value in result.items():
-        if keyword in _SUBSCHEMAS:
-            result[keyword] = _rewrite(value, edit)
-        elif keyword in _SCHEMA_MAPS and is_dict(value):
-            result[keyword] = {key: _rewrite(item, edit) for key, item in value.items()}
+        if keyword in SUBSCHEMAS:
+            result[keyword] = rewrite(value, edit)
+        elif keyword in SCHEMA_MAPS and is_dict(value):
+            result[keyword] = {key: rewrite(item, edit) for key, item in value.items()}
     return result
 
 
-def _target(root: Any, reference: Any) -> Any:
-    if (target := resolve(root, reference)) is None:
-        raise InvalidRequest(
-            f"$ref {str(reference)[:100]!r} is not a path into the schema, and remote references "
-            "are never fetched; put the definition under $defs and refer to #/$defs/NAME"
-        )
-    return target
+def standalone(part: Any, root: Schema) -> Schema:
+    """A part of `root`, with the definitions that it needs."""
+    needed: set[str] = set()
+    pending: list[str] = []
 
+    def note(node: Schema) -> Schema:
+        if "$ref" in node and (name := node["$ref"].rpartition("/")[2]) not in needed:
+            needed.add(name)
+            pending.append(name)
+        return {keyword: value for keyword, value in node.items() if keyword != "$defs"}
 
-def whole(schema: Any) -> Schema:
-    """A user's schema, ready for llguidance."""
-    return standalone(schema, schema)
-
-
-def standalone(part: Any, root: Any) -> Schema:
-    """A part of `root`, with the definitions that it needs and without its annotations."""
-    names: dict[str, str] = {}
-    pending: list[tuple[str, Any]] = []
-
-    def localize(node: Schema) -> Schema:
-        if "$ref" in node:
-            target, reference = _target(root, node["$ref"]), node["$ref"]
-            if reference not in names:
-                names[reference] = f"d{len(names)}"
-                pending.append((names[reference], target))
-            node["$ref"] = f"#/$defs/{names[reference]}"
-        return {k: v for k, v in node.items() if k not in _SCOPE and k not in _ANNOTATIONS}
-
-    result = _rewrite(as_schema(part), localize)
-    for name, target in pending:  # grows as definitions turn out to need others
-        result.setdefault("$defs", {})[name] = _rewrite(target, localize)
-    _check_reference_depth(result)
+    result = rewrite(as_schema(part), note)
+    for name in pending:  # It grows as definitions turn out to need others.
+        result.setdefault("$defs", {})[name] = rewrite(root["$defs"][name], note)
     return result
 
 
-def _check_reference_depth(schema: Schema) -> None:
+def check_reference_depth(schema: Schema) -> None:
     """llguidance follows references recursively, and a long chain of them ends the process."""
     heights: dict[int, int] = {}
 
@@ -129,8 +112,7 @@ def _check_reference_depth(schema: Schema) -> None:
 
 def rules_of(branch: Schema) -> set[str]:
     """The keywords that restrict a branch of type string, array or object."""
-    rules = branch.keys() & (_UNTYPED_RULES | _RULES_BY_TYPE[branch["type"]])
-    return {rule for rule in rules if rule != "uniqueItems" or branch[rule]}
+    return branch.keys() & (_UNTYPED_RULES | _RULES_BY_TYPE[branch["type"]])
 
 
 def branches(schema: Any, root: Any) -> list[Schema]:
@@ -146,10 +128,10 @@ def branches(schema: Any, root: Any) -> list[Schema]:
 def _flatten(schema: Any, root: Any, budget: Any) -> list[Schema]:
     if schema is False:
         return []
-    own = {k: v for k, v in as_schema(schema).items() if k not in _SCOPE | _ANNOTATIONS}
+    own = {k: v for k, v in as_schema(schema).items() if k != "$defs"}
     factors = [[part] for part in own.pop("allOf", [])]
     if "$ref" in own:
-        factors.append([_target(root, own.pop("$ref"))])
+        factors.append([resolve(root, own.pop("$ref"))])
     if "oneOf" in own:
         types = [name for option in own["oneOf"] for name in allowed_types(option, root)]
         if len(types) != len(set(types)) and not _distinct_constants(own["oneOf"]):

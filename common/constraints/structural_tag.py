@@ -1,17 +1,18 @@
 """Structural tags: the legacy `structures` and `triggers`, and xgrammar's `format`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import InvalidRequest
-from ..json_types import is_dict
+from ..json_types import is_dict, is_list
 from ..parsing import TOOL_FORMATS
 from ..parsing.syntax import Arguments
 from . import lexemes, schemas
 from .arguments import arguments
 from .grammar import EMPTY, Expr, LarkWriter, optional, regex, repeat
+from .values import json_value
 
-Format = Mapping[str, Any]
+Format = dict[str, Any]
 
 
 def _notation(name: str, dialect: int = 0) -> Arguments:
@@ -30,12 +31,35 @@ _REPEATS = {"optional": (0, 1), "star": (0, None), "plus": (1, None)}
 _FREE_TEXT = ("any_text", "triggered_tags")
 
 
-def translate(grammar: LarkWriter, source: str) -> Expr:
-    tag = schemas.load(source, "the structural tag")
-    try:
-        return _Translator(grammar).write(tag["format"] if "format" in tag else _from_legacy(tag))
-    except KeyError as error:
-        raise InvalidRequest(f"the structural tag lacks the field {error}") from None
+def load(source: str) -> Format:
+    tag = schemas.load(source)
+    return tag["format"] if "format" in tag else _from_legacy(tag)
+
+
+def translate(grammar: LarkWriter, tag: Format) -> Expr:
+    return _Translator(grammar).write(tag)
+
+
+def find_schemas(node: Any, begin: str | None = "") -> Iterator[tuple[str | None, Format]]:
+    """Each format that has a schema, with the text just before its JSON if that is known.
+
+    The text is empty where the JSON is the whole output.
+    """
+    if is_list(node):
+        for item in node:
+            yield from find_schemas(item, None)
+    elif is_dict(node) and "json_schema" in node:
+        yield begin if _style(node) == "json" else None, node
+    elif is_dict(node):
+        text = node.get("begin")
+        yield from find_schemas(
+            node.get("content"), text if text and isinstance(text, str) else None
+        )
+        yield from find_schemas([node.get("elements"), node.get("tags")], None)
+
+
+def _style(node: Format) -> str:
+    return node.get("style", "json" if node["type"] == "json_schema" else "qwen_xml")
 
 
 def _from_legacy(tag: Format) -> Format:
@@ -76,9 +100,7 @@ class _Translator:
         if kind == "grammar" and node.get("syntax", "ebnf") == "ebnf":
             return lexemes.translate(grammar, node["grammar"])
         if kind in ("json_schema", "qwen_xml_parameter"):
-            return self._schema(
-                node, node.get("style", "json" if kind == "json_schema" else "qwen_xml")
-            )
+            return self._schema(node, _style(node))
         if kind == "tag":
             return self._tag(node)
         if kind == "tags_with_separator":
@@ -96,7 +118,7 @@ class _Translator:
     def _schema(self, node: Format, style: str) -> Expr:
         _refuse(node, "excludes")
         if style == "json":
-            return self._grammar.json(schemas.whole(node["json_schema"]))
+            return json_value(self._grammar, node["json_schema"])
         if style not in _STYLES:
             raise InvalidRequest(f"the structural tag's schema style {style!r} is not supported")
         # xgrammar's styles let blank space surround the parameters, and its tags count on that.

@@ -1,5 +1,6 @@
 """The grammar of a whole turn: the thinking block, then an answer or calls."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,10 +8,11 @@ from ..parsing import ReasoningFormat, ToolFormat
 from ..parsing.answer import openers_of
 from ..parsing.formats import HARMONY
 from ..parsing.syntax import Block, CallSyntax, for_prompt, marker_of
-from . import lexemes, schemas, structural_tag
+from . import lexemes, structural_tag
 from .grammar import Expr, LarkWriter, optional, quoted, regex, repeat
 from .request import Constraint, Mode
 from .tool_calls import Calls, bare_start
+from .values import json_value
 
 _GAP = Expr(r"/\n{1,2}/?")  # what templates put after a marker
 _NEXT_MESSAGE = "<|start|>assistant"
@@ -45,6 +47,8 @@ class Opening:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """Its schemas, in the constraint and in the tools, are canonical and can be enforced."""
+
     opening: Opening
     constraint: Constraint | None
     tool_format: ToolFormat | None  # None if tools play no part
@@ -92,13 +96,13 @@ def _constrained(grammar: LarkWriter, constraint: Constraint) -> Expr:
     source = constraint.source
     match constraint.kind:
         case "json_schema":
-            return grammar.json(schemas.whole(schemas.load(source, "the JSON Schema")))
+            return json_value(grammar, json.loads(source))
         case "regex":
             return grammar.terminal(regex(source))
         case "gbnf":
             return lexemes.translate(grammar, source)
         case "structural_tag":
-            return structural_tag.translate(grammar, source)
+            return structural_tag.translate(grammar, structural_tag.load(source))
 
 
 def _body(grammar: LarkWriter, turn: Turn) -> Expr:

@@ -1,13 +1,16 @@
 """A loaded model: the one entry point that every service calls."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, contextmanager
 
+from ..budget import MemoryBudget
 from ..config.schema import ModelConfig
+from ..constraints.sandbox import GrammarSandbox
 from ..engine import Engine
 from ..errors import Overloaded
 from ..metrics import RequestRecord, Totals
+from ..text.vocabulary import backend_of
+from .admission import Admission
 from .codec import Codec
 from .defaults import usable_defaults
 from .planning import Plan, Planner
@@ -26,6 +29,13 @@ class Model:
         self.planner = Planner(config, codec, engine.info)
         self.validator = self.planner.validator
         self.sampling_defaults = usable_defaults(config, self.validator)
+        self.budget = MemoryBudget(config.limits)
+        self._grammars = GrammarSandbox(
+            lambda: backend_of(codec.tokenizer.hf).to_str(),
+            self.planner.eos_token_ids,
+            config.limits,
+        )
+        self.admission = Admission(config, self.planner, self._grammars, self.budget)
         self.totals = Totals()
         self.num_requests = 0
         """Waiting and running; each of a request's `n` sequences counts."""
@@ -38,11 +48,21 @@ class Model:
         """
         self.validator.check_request(request)
         with self.admit(request.id, "generate", request.n) as record:
-            plans = await asyncio.to_thread(self.planner.plan, request)
-            sequences = [self._run(plan, record) for plan in plans]
-            async with aclosing(interleave(sequences) if plans[1:] else sequences[0]) as outputs:
-                async for output in outputs:
-                    yield output
+            async with self.admission.admit(request) as admitted:
+                sequences = [self._run(plan, record) for plan in admitted.plans]
+                merged = interleave(sequences, admitted.width) if request.n > 1 else sequences[0]
+                unstarted = set(range(request.n))
+                async with aclosing(merged) as outputs:
+                    async for output in outputs:
+                        if unstarted:
+                            unstarted.discard(output.index)
+                            if not unstarted:
+                                admitted.note_all_started()
+                        yield output
+
+    async def close(self) -> None:
+        await self.engine.close()
+        await self._grammars.close()
 
     @contextmanager
     def admit(self, id: str, kind: str, num_sequences: int = 1) -> Generator[RequestRecord]:
@@ -73,4 +93,8 @@ class Model:
                 if output.finish_reason:
                     # After a stop string the engine is still at work; it must not wait for us.
                     await steps.aclose()
+                if plan.watcher:
+                    is_last = output.finish_reason is not None
+                    if checks := plan.watcher.feed(output.text, output.events, is_last):
+                        await self._grammars.check(checks)
                 yield output

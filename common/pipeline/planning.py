@@ -1,6 +1,8 @@
 """Everything that happens to a request before the engine sees it. Blocking, with no I/O."""
 
+import dataclasses
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +10,9 @@ from msgspec.structs import replace
 
 from ..chat.messages import Chat
 from ..config.schema import ALL_ADAPTERS, ModelConfig
-from ..constraints import GrammarCompiler
+from ..constraints.checks import OutputWatcher
+from ..constraints.compiler import CompiledGrammar
+from ..constraints.turn_request import TurnRequest, request_turn
 from ..engine import EngineInfo, Feature, GenerateRequest, Sampling
 from ..engine.context import clamp_max_tokens
 from ..engine.tensor import Tensor
@@ -35,6 +39,31 @@ class Plan:
     request: GenerateRequest
     decoder: SequenceDecoder
     thinking: ThinkingBudget | None = None
+    watcher: OutputWatcher | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A request's plans, which still lack the grammar for `turn` if there is one."""
+
+    plans: list[Plan]
+    turn: TurnRequest | None
+    answer_turn: TurnRequest | None
+    """What remains of `turn` if a thinking budget cuts the reasoning short."""
+    new_answer_parser: Callable[[], Parser | None]
+
+    def constrain(self, grammar: CompiledGrammar, answer: CompiledGrammar | None) -> list[Plan]:
+        unenforced = grammar.unenforced
+        answer_grammar = answer.lark if answer else None
+        return [
+            Plan(
+                replace(plan.request, grammar=grammar.lark),
+                plan.decoder,
+                plan.thinking and dataclasses.replace(plan.thinking, answer_grammar=answer_grammar),
+                OutputWatcher(unenforced, self.new_answer_parser()) if unenforced else None,
+            )
+            for plan in self.plans
+        ]
 
 
 class Planner:
@@ -42,13 +71,12 @@ class Planner:
         self._config = config
         self._codec = codec
         self._info = info
-        self._eos_token_ids = tuple(id for id in codec.eos_token_ids if 0 <= id < info.vocab_size)
-        self._grammars = GrammarCompiler(codec.tokenizer.hf, codec.formats, self._eos_token_ids)
+        self.eos_token_ids = tuple(id for id in codec.eos_token_ids if 0 <= id < info.vocab_size)
         self._groups = itertools.count(1)
         self.validator = Validator(config, info)
         self.prompts = PromptEncoder(config, codec, info)
 
-    def plan(self, request: Request) -> list[Plan]:
+    def plan(self, request: Request) -> Draft:
         """Takes a request that passed `Validator.check_request`."""
         self.validator.check_sampling(request.sampling)
         prompt = self._encode(request)
@@ -56,29 +84,42 @@ class Planner:
         length = embeddings.shape[0] if embeddings else len(prompt.token_ids)
         if length == 0:
             raise InvalidRequest("the prompt is empty; send some text or messages")
+        if (top := request.sampling.prompt_logprobs) is not None:
+            size = request.n * (length - request.sampling.prompt_logprobs_start) * (1 + top)
+            self._config.limits.check("max_reply_tokens", size, "logprobs of the prompt")
         opening = prompt_for_grammar(self._codec.formats.reasoning, prompt.head, prompt.prefill)
-        grammar = self._compile_grammar(request, opening)
-        sampling = self._complete_sampling(request, length, is_constrained=grammar is not None)
+        turn = self._request_turn(request, opening)
+        sampling = self._complete_sampling(request, length, is_constrained=turn is not None)
         shared = GenerateRequest(
             token_ids=prompt.token_ids,
             sampling=sampling,
             text=prompt.text if request.media else None,
             media=prompt.media,
             embeddings=embeddings,
-            grammar=grammar,
             adapter=self._choose_adapter(request.adapter),
             disaggregation=request.disaggregation,
             group=next(self._groups) if request.n > 1 else 0,
         )
         thinking = self._plan_thinking(request, opening, sampling)
-        return [
+        needs_text = request.detokenize or turn is not None  # The output may have to be validated.
+        plans = [
             Plan(
                 replace(shared, sampling=for_sequence(sampling, index)),
-                self._new_decoder(index, request, prompt, sampling),
+                self._new_decoder(index, request, prompt, sampling, needs_text),
                 thinking,
             )
             for index in range(request.n)
         ]
+        answer_turn = None
+        if thinking:
+            closer = closer_of(thinking.format, thinking.format.blocks[0])
+            answer_turn = self._request_turn(request, opening + closer)
+
+        def new_answer_parser() -> Parser | None:
+            has_thought = starts_in_reasoning(self._codec.formats.reasoning, opening)
+            return self._codec.new_parser(opening, ()) if has_thought else None
+
+        return Draft(plans, turn, answer_turn, new_answer_parser)
 
     def _encode(self, request: Request) -> EncodedPrompt:
         prompt = request.prompt
@@ -92,7 +133,7 @@ class Planner:
         self.validator.check_token_ids(prompt, "the prompt")
         return EncodedPrompt(prompt)
 
-    def _compile_grammar(self, request: Request, prompt: str) -> str | None:
+    def _request_turn(self, request: Request, prompt: str) -> TurnRequest | None:
         if not (request.constraint or request.tools or request.tool_choice.mode != "auto"):
             return None
         if request.constraint and request.constraint.kind in ("json_schema", "structural_tag"):
@@ -101,16 +142,17 @@ class Planner:
         may_think = _is_parsed(request) or starts_in_reasoning(
             self._codec.formats.reasoning, prompt
         )
-        grammar = self._grammars.compile(
+        turn = request_turn(
+            self._codec.formats,
             request.constraint,
             prompt=prompt if may_think else None,
             tools=request.tools,
             choice=request.tool_choice,
             parallel_calls=request.parallel_tool_calls,
         )
-        if grammar is not None:
+        if turn is not None:
             self.validator.require(Feature.GRAMMAR)
-        return grammar
+        return turn
 
     def _plan_thinking(
         self, request: Request, prompt: str, sampling: Sampling
@@ -129,8 +171,7 @@ class Planner:
         if isinstance(request.prompt, Tensor):
             raise Unsupported("a thinking budget needs a prompt of text or ids, not embeddings")
         row = for_prompt(formats.reasoning, prompt)
-        answer_grammar = self._compile_grammar(request, prompt + closer_of(row, row.blocks[0]))
-        return ThinkingBudget(budget, row, row.opened_by(prompt), answer_grammar)
+        return ThinkingBudget(budget, row, row.opened_by(prompt), answer_grammar=None)
 
     def _complete_sampling(self, request: Request, length: int, is_constrained: bool) -> Sampling:
         options = self._config.options
@@ -141,7 +182,7 @@ class Planner:
         asked = sampling.max_tokens or options.max_new_tokens
         max_tokens = clamp_max_tokens(asked, length, self._info.context_length)
         # A finished grammar allows nothing but the end, so it overrules ignore_eos.
-        ends = () if request.ignore_eos and not is_constrained else self._eos_token_ids
+        ends = () if request.ignore_eos and not is_constrained else self.eos_token_ids
         return replace(
             sampling,
             max_tokens=max_tokens,
@@ -162,14 +203,19 @@ class Planner:
         )
 
     def _new_decoder(
-        self, index: int, request: Request, prompt: EncodedPrompt, sampling: Sampling
+        self,
+        index: int,
+        request: Request,
+        prompt: EncodedPrompt,
+        sampling: Sampling,
+        needs_text: bool,
     ) -> SequenceDecoder:
         tokenizer = self._codec.tokenizer
         stops = [stop for stop in request.stop if stop]
         # Other special tokens stay in the text, since they may be a format's markers.
         hidden_ids = {
             id
-            for id in (*tokenizer.framing_ids, *self._eos_token_ids)
+            for id in (*tokenizer.framing_ids, *self.eos_token_ids)
             if not any(tokenizer.token_text(id) in stop for stop in stops)
         }
         return SequenceDecoder(
@@ -177,7 +223,7 @@ class Planner:
             prompt_token_ids=prompt.token_ids,
             stop_token_ids=sampling.stop_token_ids,
             min_tokens=sampling.min_tokens,
-            detokenizer=Detokenizer(tokenizer, hidden_ids) if request.detokenize or stops else None,
+            detokenizer=Detokenizer(tokenizer, hidden_ids) if needs_text or stops else None,
             stops=StopMatcher(stops, include_match=request.include_stop) if stops else None,
             parser=self._new_parser(request, prompt) if _is_parsed(request) else None,
         )

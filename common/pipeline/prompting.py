@@ -76,6 +76,7 @@ class PromptEncoder:
                 f"{self._config.name} has no chat template; supply one with the option "
                 "chat_template:FILE, or send a raw prompt (use_tokenizer_template: false)"
             )
+        self._config.limits.check("max_messages", len(prompt.messages), "messages")
         if not prompt.messages:
             raise InvalidRequest("there are no messages; send at least one")
         messages = self._escaper.escape(prompt.messages, keep=" ".join(placeholders.values()))

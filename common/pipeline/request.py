@@ -49,7 +49,7 @@ class Request:
     """One adapter's name, or `BASE_MODEL`. None applies all that the model was loaded with."""
     disaggregation: Disaggregation | None = None
     detokenize: bool = True
-    """Off, `Output.text` is filled only if there are stop strings to match."""
+    """Off, `Output.text` is filled only if there are stop strings or a grammar."""
 
     @property
     def active_tools(self) -> Sequence[Tool]:

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..engine import Feature, PoolRequest, PromptInfo
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest
 from ..pipeline.model import Model
-from .dispatch import admit, pool
+from .dispatch import admit, map_bounded, pool
 from .inputs import Frame, cut, encode_to_cut, max_length
 
 log = logging.getLogger(__name__)
@@ -22,23 +23,40 @@ class Embedding:
     num_tokens: int
 
 
-async def embed(
-    model: Model, input: str | list[int], *, per_token: bool = False, dimensions: int | None = None
-) -> Embedding:
-    """Text gains special tokens and is cut to fit. Ids are taken as they are, and must fit.
+async def embed(model: Model, input: str | list[int], *, per_token: bool = False) -> Embedding:
+    """Text gains special tokens and is cut to fit. Ids are taken as they are, and must fit."""
+    (embedding,) = await embed_all(model, [input], per_token=per_token)
+    return embedding
 
-    `dimensions` keeps the start of the vector, which suits models trained for it (Matryoshka).
+
+async def embed_all(
+    model: Model,
+    inputs: Sequence[str | list[int]],
+    *,
+    per_token: bool = False,
+    dimensions: int | None = None,
+) -> list[Embedding]:
+    """A batch is one request, however many inputs it has.
+
+    `dimensions` keeps the start of each vector, which suits models trained for it (Matryoshka).
     """
     output = Feature.EMBED_TOKENS if per_token else Feature.EMBED
     model.validator.require(Feature.EMBED)  # Its refusal says what kind of model to load.
     with admit(model, "embed", output) as record:
-        if isinstance(input, str):
-            request = await asyncio.to_thread(_from_text, model, input, output)
-        else:
-            request = _from_ids(model, input, output)
-        vectors = await pool(model, request)
-        record.prompt = PromptInfo(len(request.token_ids))
-    if not per_token and (dim := model.config.checkpoint.pooling.truncate_dim):
+        results = await map_bounded(lambda input: _embed(model, input, output, dimensions), inputs)
+        record.prompt = PromptInfo(sum(result.num_tokens for result in results))
+    return results
+
+
+async def _embed(
+    model: Model, input: str | list[int], output: Feature, dimensions: int | None
+) -> Embedding:
+    if isinstance(input, str):
+        request = await asyncio.to_thread(_from_text, model, input, output)
+    else:
+        request = _from_ids(model, input, output)
+    vectors = await pool(model, request)
+    if output == Feature.EMBED and (dim := model.config.checkpoint.pooling.truncate_dim):
         vectors = Tensor.from_numpy(vectors.to_numpy()[:dim])
     if dimensions is not None:
         vectors = _shorten(model, vectors, dimensions)

@@ -39,29 +39,35 @@ class Ranking:
 async def rerank(model: Model, query: str, documents: Sequence[str], top_n: int = 0) -> Ranking:
     """With `top_n` at 0, every document is returned."""
     with admit(model, "rerank", Feature.RERANK) as record:
-        if top_n < 0:
-            raise InvalidRequest(f"top_n must be at least 1, or 0 for all documents, not {top_n}")
-        model.config.limits.check("max_documents", len(documents), "documents")
-        activate = _activation(model)
-        pairs = await asyncio.to_thread(_Pairs, model, query, documents)
+        ranking = await rank(model, query, documents, top_n)
+        record.prompt = PromptInfo(ranking.num_tokens)
+    return ranking
 
-        async def judge(document: str) -> tuple[float, int, bool]:
-            request, was_cut = await asyncio.to_thread(pairs.encode, document)
-            logits = (await pool(model, request)).to_numpy()
-            if logits.size != 1:
-                raise Unsupported(
-                    f"{model.config.name} is a classifier with {logits.size} labels, and "
-                    "reranking needs one score; load a cross-encoder with one label"
-                )
-            return activate(logits.item()), len(request.token_ids), was_cut
 
-        judged = await map_bounded(judge, documents)
-        record.prompt = PromptInfo(sum(length for _, length, _ in judged))
+async def rank(model: Model, query: str, documents: Sequence[str], top_n: int = 0) -> Ranking:
+    """The work of `rerank`, for a request that has been admitted."""
+    if top_n < 0:
+        raise InvalidRequest(f"top_n must be at least 1, or 0 for all documents, not {top_n}")
+    model.config.limits.check("max_documents", len(documents), "documents")
+    activate = _activation(model)
+    pairs = await asyncio.to_thread(_Pairs, model, query, documents)
+
+    async def judge(document: str) -> tuple[float, int, bool]:
+        request, was_cut = await asyncio.to_thread(pairs.encode, document)
+        logits = (await pool(model, request)).to_numpy()
+        if logits.size != 1:
+            raise Unsupported(
+                f"{model.config.name} is a classifier with {logits.size} labels, and "
+                "reranking needs one score; load a cross-encoder with one label"
+            )
+        return activate(logits.item()), len(request.token_ids), was_cut
+
+    judged = await map_bounded(judge, documents)
     if num_cut := sum(was_cut for _, _, was_cut in judged):
         log.warning("cut %d of %d pairs to %d tokens", num_cut, len(judged), max_length(model))
     order = sorted(range(len(judged)), key=lambda index: -judged[index][0])
     results = [Ranked(index, judged[index][0]) for index in order[: top_n or None]]
-    return Ranking(results, record.prompt.num_tokens)
+    return Ranking(results, sum(length for _, length, _ in judged))
 
 
 def share_room(first: int, second: int, room: int) -> tuple[int, int]:

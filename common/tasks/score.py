@@ -86,8 +86,8 @@ def _plan(
     if start >= len(token_ids):
         return None
     sampling = Sampling(max_tokens=1, temperature=0, prompt_logprobs=0, prompt_logprobs_start=start)
-    (plan,) = model.planner.plan(Request(prompt=token_ids, sampling=sampling, detokenize=False))
-    return plan.request
+    draft = model.planner.plan(Request(prompt=token_ids, sampling=sampling, detokenize=False))
+    return draft.plans[0].request
 
 
 async def _prefill(model: Model, request: GenerateRequest) -> PromptInfo:

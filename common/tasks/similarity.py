@@ -1,16 +1,15 @@
 """Scores pairs of texts: by a cross-encoder, or by the cosine of their embeddings."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..engine import Feature
+from ..engine import Feature, PromptInfo
 from ..errors import InvalidRequest
 from ..pipeline.model import Model
-from .dispatch import map_bounded
-from .embedding import embed
-from .rerank import rerank
+from .dispatch import admit, map_bounded
+from .embedding import embed_all
+from .rerank import rank
 
 
 async def score_pairs(
@@ -29,20 +28,23 @@ async def score_pairs(
         return await _by_embeddings(model, queries, documents)
     model.config.limits.check("max_documents", len(documents), "documents")
     groups = [documents] if len(queries) == 1 else [[document] for document in documents]
-    rankings = await map_bounded(lambda job: rerank(model, *job), zip(queries, groups, strict=True))
+    with admit(model, "rerank", Feature.RERANK) as record:
+        jobs = zip(queries, groups, strict=True)
+        rankings = await map_bounded(lambda job: rank(model, *job), jobs)
+        record.prompt = PromptInfo(sum(ranking.num_tokens for ranking in rankings))
     scores = [
         result.score
         for ranking in rankings
         for result in sorted(ranking.results, key=lambda result: result.index)
     ]
-    return scores, sum(ranking.num_tokens for ranking in rankings)
+    return scores, record.prompt.num_tokens
 
 
 async def _by_embeddings(
     model: Model, queries: Sequence[str], documents: Sequence[str]
 ) -> tuple[list[float], int]:
     model.config.limits.check("max_embedding_inputs", len(documents), "documents")
-    results = await map_bounded(functools.partial(embed, model), [*queries, *documents])
+    results = await embed_all(model, [*queries, *documents])
     vectors = np.stack([result.vectors.to_numpy() for result in results])
     vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
     cosines = (vectors[: len(queries)] * vectors[len(queries) :]).sum(axis=1)

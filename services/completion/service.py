@@ -21,7 +21,7 @@ REASONS = {"stop": pb.Finish.STOP, "length": pb.Finish.LENGTH}
 
 
 def add_completion(server: grpc.aio.Server, host: ModelHost) -> str:
-    return add_service(server, SERVICE, CompletionServicer(host))
+    return add_service(server, SERVICE, CompletionServicer(host), host)
 
 
 class CompletionServicer:

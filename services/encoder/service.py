@@ -33,7 +33,7 @@ MAX_RANKS = 1024
 
 
 def add_encoder(server: grpc.aio.Server, host: ModelHost) -> str:
-    return add_service(server, SERVICE, EncoderServicer(host))
+    return add_service(server, SERVICE, EncoderServicer(host), host)
 
 
 class Station:

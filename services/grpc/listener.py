@@ -17,6 +17,8 @@ OPTIONS = (
     # smg pings idle and silent connections, which gRPC would otherwise close as abuse.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # Probing would widen the windows until gRPC itself holds every message that waits its turn.
+    ("grpc.http2.bdp_probe", 0),
     # A burst must reach our own limit and its clear refusal, not be cancelled before it.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),

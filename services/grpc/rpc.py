@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
+from functools import partial
 from typing import Any
 
 import grpc
@@ -11,30 +12,35 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from ...common.errors import EnginebayError
+from ..server.host import ModelHost
+from .intake import Intake
 
 log = logging.getLogger(__name__)
 
 # A status travels in trailers, and clients drop those that pass 8 KiB once percent-encoded.
 MAX_STATUS_BYTES = 2000
 
+Receive = Callable[[Any], AbstractAsyncContextManager[Any]]
 
-def add_service(server: grpc.aio.Server, service: ServiceDescriptor, servicer: object) -> str:
+
+def add_service(
+    server: grpc.aio.Server, service: ServiceDescriptor, servicer: object, host: ModelHost
+) -> str:
     """Serve the methods that `servicer` has, and return the service's full name.
 
     A method takes (request, context). It is a coroutine, or an async generator if it streams.
     """
-    handlers = {}
+    intake, handlers = Intake(lambda: host.budget), {}
     for method in service.methods:
         if (call := getattr(servicer, method.name, None)) is None:
             continue
-        codecs = {
-            "request_deserializer": GetMessageClass(method.input_type).FromString,
-            "response_serializer": GetMessageClass(method.output_type).SerializeToString,
-        }
+        # On the wire one message is a stream of one. As a stream, it is read only when we ask.
+        receive = partial(intake.receive, kind=GetMessageClass(method.input_type))
+        serialize = GetMessageClass(method.output_type).SerializeToString
         handlers[method.name] = (
-            grpc.unary_stream_rpc_method_handler(_streaming(call), **codecs)
+            grpc.stream_stream_rpc_method_handler(_streaming(call, receive), None, serialize)
             if method.server_streaming
-            else grpc.unary_unary_rpc_method_handler(_unary(call), **codecs)
+            else grpc.stream_unary_rpc_method_handler(_unary(call, receive), None, serialize)
         )
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(service.full_name, handlers)]
@@ -62,21 +68,24 @@ class Stub:
             raise AttributeError(name) from None
 
 
-def _unary(call: Callable[..., Any]) -> Callable[..., Any]:
-    async def handle(request: Any, context: Any) -> Any:
+def _unary(call: Callable[..., Any], receive: Receive) -> Callable[..., Any]:
+    async def handle(requests: Any, context: Any) -> Any:
         try:
-            return await call(request, context)
+            async with receive(context) as request:
+                return await call(request, context)
         except Exception as error:
             await _abort(context, error)
 
     return handle
 
 
-def _streaming(call: Callable[..., AsyncGenerator[Any, None]]) -> Callable[..., Any]:
+def _streaming(
+    call: Callable[..., AsyncGenerator[Any, None]], receive: Receive
+) -> Callable[..., Any]:
     # grpc.aio can iterate a generator itself, but leaves a cancelled one to the garbage collector.
-    async def handle(request: Any, context: Any) -> None:
+    async def handle(requests: Any, context: Any) -> None:
         try:
-            async with aclosing(call(request, context)) as replies:
+            async with receive(context) as request, aclosing(call(request, context)) as replies:
                 async for reply in replies:
                     # Every stream makes its reply of this step first, so that the writes follow
                     # each other and gRPC sends them together. That saves a fifth of the CPU time.

@@ -30,7 +30,8 @@ B = TypeVar("B", bound=Body)
 
 
 def build_app(config: ServerConfig, host: ModelHost) -> Starlette:
-    middleware = [Middleware(Edge, token=config.token, max_body_bytes=config.max_message_bytes)]
+    edge = Middleware(Edge, token=config.token, max_body_bytes=config.max_message_bytes, host=host)
+    middleware = [edge]
     if origins := config.cors_origins:
         # Outermost, as a browser's preflight has no token, and a page must be able to read a 401.
         cors = Middleware(

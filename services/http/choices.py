@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from ...common.constraints import Constraint
 from ...common.errors import InvalidRequest
+from ...common.pipeline.reply_meter import ReplyMeter
 from ...common.pipeline.request import Output, Request
 from ...common.pipeline.streams import interleave
 from .body import Int64
@@ -92,8 +93,10 @@ class ChoicesReply:
         if self._body.stream:
             return EventStream(self._chunks(), lambda error: data_event(openai_error(error)))
         sequences: dict[int, list[Output]] = {}
+        meter = ReplyMeter(self._model.config.limits)
         async with aclosing(self.outputs()) as outputs:
             async for output in outputs:
+                meter.add(output)
                 self._latest[output.index] = output
                 sequences.setdefault(output.index, []).append(output)
         return await asyncio.to_thread(lambda: Json(self.write_whole(sequences)))
@@ -122,10 +125,12 @@ class ChoicesReply:
         yield b"data: [DONE]\n\n"
 
     async def _outputs_of_all(self) -> AsyncGenerator[Output, None]:
-        """Nothing leaves before each prompt has an output, so that a bad one is still a 400."""
-        unheard = set(range(len(self._requests)))
+        """Nothing leaves before each of the first prompts has an output, so a bad one is a 400."""
+        width = max(1, self._model.admission.max_width // self._body.n)
+        streams = [self._outputs_of(position) for position in range(len(self._requests))]
+        unheard = set(range(len(streams))[:width])
         held = []
-        async with aclosing(interleave([self._outputs_of(i) for i in sorted(unheard)])) as outputs:
+        async with aclosing(interleave(streams, width)) as outputs:
             async for output in outputs:
                 unheard.discard(output.index // self._body.n)
                 held.append(output)

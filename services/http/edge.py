@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...common.errors import EnginebayError
+from ...common.budget import BODY_COPIES, LIGHT_BODY_BYTES, count_values
+from ...common.errors import EnginebayError, InvalidRequest
 from ...common.grpc_auth import is_authorized
 from ...common.limits import MIB
+from ..server.host import ModelHost
 from .errors import BodyTooLarge, Unauthorized, anthropic_error, openai_error, translate
 from .wire import Json
 
@@ -18,13 +22,16 @@ log = logging.getLogger(__name__)
 # Probes and load balancers cannot send a token, and learn only whether a model is loaded.
 HEALTH_PATH = "/health"
 MESSAGES_PATH = "/v1/messages"
+GRACE_SECONDS = 30.0
+MIN_RATE = 32 * 1024
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class Edge:
     """Checks the token, reads the body into `request.state.body`, and follows the client."""
 
-    def __init__(self, app: ASGIApp, *, token: str, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, *, token: str, max_body_bytes: int, host: ModelHost) -> None:
+        self._host = host
         self._app = app
         self._token = token
         self._max_body_bytes = max_body_bytes
@@ -39,10 +46,11 @@ class Edge:
 
         request = Request(scope, receive)
         try:
-            if scope["path"] != HEALTH_PATH:
-                self._check_token(request.headers)
-                request.state.body = await self._read(request)
-            await self._serve_while_connected(scope, receive, send_noting_start)
+            async with AsyncExitStack() as held:
+                if scope["path"] != HEALTH_PATH:
+                    self._check_token(request.headers)
+                    request.state.body = await self._admit(request, held)
+                await self._serve_while_connected(scope, receive, send_noting_start)
         except ClientDisconnect:
             log.debug("a client left while sending its request")
         except (Exception, asyncio.CancelledError) as cause:
@@ -59,13 +67,39 @@ class Edge:
                 "invalid token; send the header 'Authorization: Bearer TOKEN' or 'x-api-key: TOKEN'"
             )
 
-    async def _read(self, request: Request) -> bytes:
-        self._check_size(int(request.headers.get("content-length", 0)))
-        chunks, size = [], 0
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            self._check_size(size := size + len(chunk))
-        return b"".join(chunks)
+    async def _admit(self, request: Request, held: AsyncExitStack) -> bytes:
+        """The body. It stays with its sender until the memory budget has room for it."""
+        budget, chunks = self._host.budget, request.stream()
+        declared = int(request.headers.get("content-length", 0))
+        self._check_size(declared)
+        body = bytearray()
+        if "transfer-encoding" in request.headers:
+            is_whole = await self._read(chunks, body, LIGHT_BODY_BYTES)
+            declared = len(body) if is_whole else self._max_body_bytes
+        elif not declared:
+            return b""
+        reservation = await held.enter_async_context(budget.admit_body(declared, is_read=False))
+        await self._read(chunks, body, self._max_body_bytes)
+        reservation.shrink(BODY_COPIES * len(body))
+        await held.enter_async_context(budget.admit_values(count_values(body)))
+        return bytes(body)
+
+    async def _read(self, chunks: AsyncIterator[bytes], body: bytearray, up_to: int) -> bool:
+        """Whether the body has ended. A sender that dawdles must not keep its reservation."""
+        started_at = asyncio.get_running_loop().time()
+        while len(body) <= up_to:
+            try:
+                async with asyncio.timeout_at(started_at + GRACE_SECONDS + len(body) / MIN_RATE):
+                    chunk = await anext(chunks, None)
+            except TimeoutError:
+                raise InvalidRequest(
+                    f"the body arrived at under {MIN_RATE // 1024} KiB a second; send it again"
+                ) from None
+            if chunk is None:
+                return True
+            body += chunk
+            self._check_size(len(body))
+        return False
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > self._max_body_bytes:

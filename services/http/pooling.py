@@ -6,12 +6,11 @@ listener must be open before any model is.
 
 import asyncio
 import base64
-import functools
 import secrets
 import time
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct, json
 
 from ...common.errors import InvalidRequest, Unsupported
 from .body import Body, split_inputs
@@ -55,13 +54,12 @@ class ScoreBody(Body, kw_only=True):
 
 
 async def embeddings(model: "Model", body: EmbeddingsBody) -> Json:
-    from ...common.tasks.dispatch import map_bounded
-    from ...common.tasks.embedding import embed
+    from ...common.tasks.embedding import embed_all
 
     head = _write_head(model, body, "embd")
     inputs = await asyncio.to_thread(split_inputs, body.input, "input")
     model.config.limits.check("max_embedding_inputs", len(inputs), "inputs")
-    results = await map_bounded(functools.partial(embed, model, dimensions=body.dimensions), inputs)
+    results = await embed_all(model, inputs, dimensions=body.dimensions)
 
     def write() -> Json:
         data = [_write_embedding(i, result, body) for i, result in enumerate(results)]
@@ -115,7 +113,8 @@ def _write_embedding(index: int, result: "Embedding", body: EmbeddingsBody) -> d
     if body.encoding_format == "base64":
         vector = base64.b64encode(result.vectors.data).decode()
     else:
-        vector = result.vectors.to_numpy().tolist()
+        # Encoded at once: a batch of Python floats would take several times the memory.
+        vector = Raw(json.encode(result.vectors.to_numpy().tolist()))
     return {"object": "embedding", "index": index, "embedding": vector}
 
 

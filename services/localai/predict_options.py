@@ -32,7 +32,7 @@ def read_predict_options(options: PredictOptions, model: "Model") -> Request:
         sampling=_read_sampling(options, limits),
         stop=tuple(options.StopPrompts),
         ignore_eos=options.IgnoreEOS,
-        constraint=Constraint.from_grammar(options.Grammar) if options.Grammar.strip() else None,
+        constraint=_read_constraint(options.Grammar, tools, tool_choice),
         tools=tools,
         tool_choice=tool_choice,
         media=[
@@ -42,6 +42,13 @@ def read_predict_options(options: PredictOptions, model: "Model") -> Request:
         ],
         adapter=options.Metadata.get(ADAPTER_KEY) or None,
     )
+
+
+def _read_constraint(text: str, tools: tuple[Tool, ...], choice: ToolChoice) -> Constraint | None:
+    """With a strict tool, LocalAI sends GBNF for a call syntax of its own, not the model's."""
+    constraint = Constraint.from_grammar(text) if text.strip() else None
+    is_strict = choice.mode != "none" and any(tool["function"].get("strict") for tool in tools)
+    return None if constraint and constraint.kind == "gbnf" and is_strict else constraint
 
 
 def _parses_raw_calls(options: PredictOptions, tools: tuple[Tool, ...], model: "Model") -> bool:
@@ -81,6 +88,7 @@ def _mass_or_off(value: float) -> float:
 
 
 def _read_chat(options: PredictOptions, limits: Limits) -> Chat:
+    limits.check("max_messages", len(options.Messages), "Messages")
     messages = []
     for index, message in enumerate(options.Messages):
         field = f"Messages[{index}].tool_calls"

@@ -13,8 +13,9 @@ import msgspec
 from ...common.chat.messages import Chat
 from ...common.engine import TokenLogprob
 from ...common.parsing import ToolCall, WholeCalls
+from ...common.pipeline.reply_meter import ReplyMeter
 from ...common.pipeline.request import Output, Request
-from ...common.text.logprobs import describe_logprob, spoken_logprobs
+from ...common.text.logprobs import encode_logprobs, spoken_logprobs
 from .backend_pb2 import ChatDelta, PredictOptions, Reply, ToolCallDelta
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class ReplyWriter:
         self._deltas_only = self._parses_calls and not options.Prompt
         self._calls = WholeCalls()
         self._logprobs: list[TokenLogprob] = []
+        self._meter = ReplyMeter(model.config.limits)
         self._has_answer = False
         self._started_at = time.monotonic()
         self._first_output_at = 0.0
@@ -40,6 +42,7 @@ class ReplyWriter:
         self._last = output
         self._first_output_at = self._first_output_at or time.monotonic()
         if output.logprobs:
+            self._meter.add(output)
             self._logprobs += spoken_logprobs(output)
         if output.events is None:
             return self._reply(_readable(output.text)) if output.text else None
@@ -58,7 +61,7 @@ class ReplyWriter:
         reply.timing_prompt_processing = (self._first_output_at - self._started_at) * 1000
         reply.timing_token_generation = (time.monotonic() - self._first_output_at) * 1000
         if self._request.sampling.logprobs is not None:
-            entries = [describe_logprob(entry, self._tokenizer) for entry in self._logprobs]
+            entries = encode_logprobs(self._logprobs, self._tokenizer)
             reply.logprobs = msgspec.json.encode({"content": entries})
         if self._looks_empty():
             reply.chat_deltas.add(content=" ")  # Or LocalAI would run it five more times.

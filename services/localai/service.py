@@ -28,7 +28,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Backend"]
 
 
 def add_backend(server: grpc.aio.Server, host: ModelHost, *, is_model_fixed: bool) -> str:
-    return add_service(server, SERVICE, BackendServicer(host, is_model_fixed))
+    return add_service(server, SERVICE, BackendServicer(host, is_model_fixed), host)
 
 
 class BackendServicer:
@@ -158,7 +158,7 @@ async def _generate(
         async for output in outputs:
             if (reply := writer.step(output)) is not None:
                 yield reply
-    yield writer.close()
+    yield await asyncio.to_thread(writer.close) if request.sampling.logprobs else writer.close()
 
 
 def _measure_memory() -> pb.MemoryUsageData:

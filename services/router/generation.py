@@ -10,6 +10,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from ...common.engine import TokenLogprob
 from ...common.errors import EnginebayError
+from ...common.pipeline.reply_meter import ReplyMeter
 from ...common.pipeline.request import Output
 from .request import read_request
 
@@ -53,8 +54,11 @@ class Generation:
     async def _run(self, model: "Model") -> None:
         message = self._message
         request = await asyncio.to_thread(read_request, message, model)
+        meter = ReplyMeter(model.config.limits)
         async with aclosing(model.generate(request)) as outputs:
             async for output in outputs:
+                if output.logprobs:  # The protocol's last message repeats them all.
+                    meter.add(output)
                 self._sequences[output.index].add(output, message.include_stop_token_in_output)
                 if message.streaming or output.finish_reason:
                     self._unsent[output.index] = output

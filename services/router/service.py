@@ -32,7 +32,7 @@ class Unavailable(EnginebayError):
 
 
 def add_router(server: grpc.aio.Server, host: ModelHost) -> str:
-    return add_service(server, SERVICE, RouterServicer(host))
+    return add_service(server, SERVICE, RouterServicer(host), host)
 
 
 class RouterServicer:

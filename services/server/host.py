@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ...backends.process.supervisor import SupervisedEngine
+from ...common.budget import MemoryBudget
 from ...common.config.schema import ModelSpec
 from ...common.errors import EnginebayError, EngineDead, LoadError, NotLoaded
+from ...common.lanes import LaneExecutor
+from ...common.limits import Limits
 from . import loading
 
 if TYPE_CHECKING:
@@ -19,12 +22,14 @@ log = logging.getLogger(__name__)
 
 class ModelHost:
     def __init__(self, engine: str) -> None:
+        asyncio.get_running_loop().set_default_executor(LaneExecutor())
         self.engine = engine
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Set when the engine keeps dying. The process then exits, so that it is restarted."""
         self.last_load_failed = False
         self.on_change: Callable[[], None] = lambda: None
         self._model: Model | None = None
+        self._idle_budget = MemoryBudget(Limits())
         self._spec: ModelSpec | None = None
         self._loads: set[asyncio.Task[None]] = set()
         self._watcher: asyncio.Task[None] | None = None
@@ -38,6 +43,10 @@ class ModelHost:
             advice = "it is still loading" if self._loads else "call LoadModel first"
             raise NotLoaded(f"model not loaded; {advice}")
         return self._model
+
+    @property
+    def budget(self) -> MemoryBudget:
+        return self._model.budget if self._model else self._idle_budget
 
     @property
     def is_ready(self) -> bool:
@@ -116,7 +125,7 @@ class ModelHost:
         if model and self._watcher:
             self._watcher.cancel()
             self.on_change()
-            await model.engine.close()
+            await model.close()
             log.info("unloaded %s", model.config.name)
 
     async def _watch(self, model: "Model") -> None:

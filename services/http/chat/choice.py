@@ -13,7 +13,7 @@ from ....common.parsing import (
     WholeCalls,
 )
 from ....common.pipeline.request import Output
-from ....common.text.logprobs import describe_logprob, spoken_logprobs
+from ....common.text.logprobs import encode_logprobs, spoken_logprobs
 from ....common.text.tokenizer import Tokenizer
 
 
@@ -75,7 +75,7 @@ class ChatChoice:
         logprobs = None
         if outputs[0].logprobs is not None:
             entries = [entry for output in outputs for entry in spoken_logprobs(output)]
-            logprobs = {"content": [describe_logprob(entry, self._tokenizer) for entry in entries]}
+            logprobs = {"content": encode_logprobs(entries, self._tokenizer)}
         return {"index": self._index, key: value, "logprobs": logprobs, "finish_reason": reason}
 
 

@@ -15,7 +15,7 @@ import pytest
 import pytest_asyncio
 import torch
 
-from enginebay.backends.process.supervisor import SupervisedEngine, merge_steps
+from enginebay.backends.process.handle import EngineProcess, merge_steps
 from enginebay.backends.shared.tensors import from_torch
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ModelSpec
@@ -43,7 +43,7 @@ async def running(folder, **engine_args):
         mock.patch.object(sys, "executable", str(ENVIRONMENT / "bin" / "python")),
     ):
         spec = ModelSpec(model=str(folder), engine_args=engine_args)
-        engine = await SupervisedEngine.start(resolve(spec, "sglang"))
+        engine = await EngineProcess.start(resolve(spec, "sglang"))
     try:
         yield engine
     finally:

@@ -3,7 +3,6 @@
 import random
 import re
 from functools import cache
-from types import SimpleNamespace
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -11,7 +10,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from enginebay.common.constraints import GrammarCompiler
+from enginebay.common.constraints.compiler import GrammarCompiler
+from enginebay.common.constraints.turn_request import request_turn
 from enginebay.common.parsing import REASONING_FORMATS, TOOL_FORMATS, Formats
 from enginebay.common.parsing.syntax import for_prompt
 
@@ -24,6 +24,21 @@ def _every_marker():
     return sorted({marker for marker in found if "DSML" not in marker} | {"｜DSML｜"})
 
 
+class Compiler:
+    """Does in this process what a server does in its grammar worker."""
+
+    def __init__(self, compiler, formats):
+        self._compiler, self._formats = compiler, formats
+
+    def build(self, *args, **kwargs):
+        request = request_turn(self._formats, *args, **kwargs)
+        return request and self._compiler.compile(request)
+
+    def compile(self, *args, **kwargs):
+        grammar = self.build(*args, **kwargs)
+        return grammar and grammar.lark
+
+
 class Vocabulary:
     def __init__(self, repo, eos, extra_tokens=()):
         try:
@@ -34,9 +49,7 @@ class Vocabulary:
         self.backend.add_special_tokens(list(extra_tokens))
         self.eos = self.backend.token_to_id(eos)
         self.tokenizer = LLTokenizer(self.backend.to_str(), eos_token=self.eos)
-        self._compiler = GrammarCompiler(
-            SimpleNamespace(backend_tokenizer=self.backend), Formats(), [self.eos]
-        )
+        self._compiler = GrammarCompiler(self.backend.to_str(), [self.eos])
         # Short ASCII tokens and markers keep a random walk near the grammar's structure.
         texts = [self.tokenizer.decode_bytes([i]) for i in range(self.tokenizer.vocab_size)]
         self._weights = np.array(
@@ -49,10 +62,7 @@ class Vocabulary:
     def compiler(self, tool=None, reasoning=None):
         """A compiler for some formats. They share one vocabulary, which takes a second to build."""
         tool = TOOL_FORMATS[tool] if isinstance(tool, str) else tool
-        formats = Formats(tool, REASONING_FORMATS.get(reasoning))
-        compiler = GrammarCompiler(None, formats, [self.eos])
-        compiler._vocabulary = self._compiler._load_vocabulary()
-        return compiler
+        return Compiler(self._compiler, Formats(tool, REASONING_FORMATS.get(reasoning)))
 
     def matcher(self, lark):
         matcher = LLMatcher(self.tokenizer, lark, log_level=0)

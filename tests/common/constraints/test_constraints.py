@@ -2,7 +2,6 @@
 
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
@@ -250,7 +249,6 @@ def chain(rule, length=5000):
         ("json_schema", '{"items":' * 70 + "{}" + "}" * 70, "64 levels"),
         ("json_schema", "[" * 100_000, "nested"),
         ("json_schema", {"properties": {"a": {"$ref": "other.json"}}}, "other.json"),
-        ("json_schema", {"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ("json_schema", REFERENCES, "400 levels"),
         ("json_schema", {"$ref": "#"}, "no text satisfies"),
         ("regex", "a?b?" * 5000, "repetitions"),
@@ -263,11 +261,3 @@ def chain(rule, length=5000):
 def test_bad_constraints_are_refused_by_cause(kind, source, message):
     with pytest.raises(InvalidRequest, match=message):
         compiled(kind, source, "plain")
-
-
-def test_threads_share_a_compiler():
-    compiler = vocabulary("plain").compiler()
-    constraints = [Constraint("regex", f"a{{{count % 5}}}b") for count in range(40)]
-    with ThreadPoolExecutor(4) as pool:
-        larks = list(pool.map(compiler.compile, constraints))
-    assert larks == larks[:5] * 8 and len(set(larks)) == 5

@@ -96,8 +96,7 @@ def test_required_and_named(words, name):
 @each_format
 def test_strict_allows_text_and_only_valid_calls(words, name):
     words = vocabulary(words)
-    ignored = Constraint("gbnf", 'root ::= "{}"')
-    lark = words.compiler(name).compile(ignored, prompt="", tools=STRICT)
+    lark = words.compiler(name).compile(prompt="", tools=STRICT)
     assert words.accepts(lark, answer(name, "If a < b, [see] {this}."))
     assert words.accepts(lark, written(name, [A_SAVE]))
     if not TOOL_FORMATS[name].dialects[0].bare and name != "harmony":
@@ -119,10 +118,11 @@ def test_none_rules_out_every_dialect(words, name):
 
 @each_vocabulary
 @each_format
-def test_auto_with_a_constraint_allows_that_or_calls(words, name):
+@pytest.mark.parametrize("tools", [[SAVE], STRICT], ids=["plain", "strict"])
+def test_auto_with_a_constraint_allows_that_or_calls(words, name, tools):
     words = vocabulary(words)
     schema = Constraint("json_schema", '{"type": "object", "required": ["name"]}')
-    lark = words.compiler(name).compile(schema, prompt="", tools=[SAVE])
+    lark = words.compiler(name).compile(schema, prompt="", tools=tools)
     marked = next(d for owner, d in DIALECTS.values() if owner == name and not d.bare)
     assert words.accepts(lark, answer(name, '{"name": "Rex"}'))
     assert words.accepts(lark, render(marked, [A_SAVE]))
@@ -174,15 +174,11 @@ def test_schema_shapes(name, parameters, good, bad):
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "string", "not": {"const": "a"}}, "not"),
-        ({"type": "string", "format": "colour"}, "colour"),
-        ({"oneOf": [{"type": "string"}, {"minLength": 2}]}, "oneOf"),
         ({"$ref": "other.json#/a"}, "other.json"),
         ({"type": "string", "minLength": "two"}, "tool 'f'"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_by_name(name, schema, named):
+def test_a_bad_schema_is_refused_by_name(name, schema, named):
     with pytest.raises(InvalidRequest, match=named):
         vocabulary("plain").compiler(name).compile(tools=[tool("f", x=schema)], choice=REQUIRED)
 
@@ -204,8 +200,8 @@ def test_one_call_at_most_without_parallel_calls():
 
 def test_a_refusal_names_the_tool_and_auto_spares_one_that_is_not_strict():
     words = vocabulary("tokens")
-    tools = [*STRICT, tool("odd", tags={"type": "array", "uniqueItems": True})]
-    with pytest.raises(InvalidRequest, match=r"'odd'.*uniqueItems"):
+    tools = [*STRICT, tool("odd", tags={"$ref": "other.json"})]
+    with pytest.raises(InvalidRequest, match=r"'odd'.*other.json"):
         words.compiler("hermes").compile(tools=tools, choice=REQUIRED)
     lark = words.compiler("hermes").compile(tools=tools)
     assert words.accepts(lark, written("hermes", [("odd", {"tags": [1]})]))

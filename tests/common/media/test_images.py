@@ -9,7 +9,8 @@ from PIL import Image, ImageFile
 
 from enginebay.common.errors import InvalidRequest
 from enginebay.common.limits import Limits
-from enginebay.common.media.decode import IMAGE_FORMATS, decode_media
+from enginebay.common.media.decode import decode_media
+from enginebay.common.media.images import FORMATS
 from enginebay.common.pipeline.request import InlineMedia
 from tests.common.media.support import decode, image_file
 
@@ -55,7 +56,7 @@ COLOURS = {
     "cmyk tiff": (solid("CMYK", (0, 255, 255, 0)), "TIFF", {}, RED),
     "animated": (solid("RGB", RED), "GIF", {"append_images": [solid("RGB", BLUE)]}, RED),
     "phone stereo pair": (solid("RGB", RED), "MPO", {"append_images": [solid("RGB", BLUE)]}, RED),
-    **{format: (solid("RGB", BLUE), format, {}, BLUE) for format in IMAGE_FORMATS},
+    **{format: (solid("RGB", BLUE), format, {}, BLUE) for format in FORMATS},
 }
 
 
@@ -148,7 +149,7 @@ def test_a_requests_items_share_one_budget():
         decode_media(items, Limits(max_media_bytes=2 * 32 * 48 * 3))
 
 
-@pytest.mark.parametrize("format", IMAGE_FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_damaged_file_is_refused_by_name_or_read(format):
     data, chance = image_file(NOISE, format), random.Random(0)

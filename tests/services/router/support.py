@@ -39,7 +39,7 @@ async def serve_here(spec, add, service):
     config = resolve(spec, "transformers")
     model = Model(config, Codec.load(config), await start_engine(config))
     server = grpc.aio.server()
-    add(server, SimpleNamespace(model=model))
+    add(server, SimpleNamespace(model=model, budget=model.budget))
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     try:
@@ -47,7 +47,7 @@ async def serve_here(spec, add, service):
             yield Stub(channel, service), model
     finally:
         await server.stop(0)
-        await model.engine.close()
+        await model.close()
 
 
 class Gateway:
