@@ -14,7 +14,7 @@ DEV := .venvs/transformers/.installed-dev
 export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow engine-envs test-engines check-vllm lint proto check-proto \
+.PHONY: help demo test test-slow engine-envs test-engines test-clients check-vllm lint proto check-proto \
 	bench soak package
 
 help: ## List the targets
@@ -42,6 +42,10 @@ test-engines: $(DEV) engine-envs ## Run the conformance suite on vLLM and SGLang
 ifeq ($(origin ENGINES),file)
 	$(PYTEST) -m '(engines or long) and not slow' $(ARGS)
 endif
+
+test-clients: $(DEV) ## Run agent frameworks and lm-eval against a real model (needs Node.js 22)
+	$(WITH_UV) tests/clients/build-env.sh .venvs/clients
+	.venvs/clients/bin/python -m pytest tests/clients/check_*.py $(ARGS)
 
 check-vllm: $(DEV) ## Check the adapter against the classes of the pinned official vLLM
 	$(WITH_UV) tests/backends/vllm/check-official.sh
