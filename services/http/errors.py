@@ -23,6 +23,10 @@ class NotFound(EnginebayError):
     http_status = 404
 
 
+class ThreadNotFound(NotFound):
+    """Anthropic's clients answer this by sending the whole conversation."""
+
+
 class WrongMethod(InvalidRequest):
     http_status = 405
 
@@ -62,4 +66,7 @@ def anthropic_error(error: EnginebayError) -> dict[str, Any]:
     kind = ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     # This shape has no code, so its clients recognise an overflow by these words.
     prefix = "prompt is too long: " if isinstance(error, PromptTooLong) else ""
-    return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}"}}
+    body: dict[str, Any] = {"type": kind, "message": f"{prefix}{error}"}
+    if isinstance(error, ThreadNotFound):
+        body["details"] = {"error_code": "thread_not_found"}
+    return {"type": "error", "error": body}

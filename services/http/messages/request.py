@@ -12,6 +12,7 @@ from ....common.errors import InvalidRequest, Unsupported
 from ....common.pipeline.request import InlineMedia, Request
 from ..body import Int64, convert
 from ..content import ContentReader, Part, WireContent
+from ..errors import ThreadNotFound
 from ..generation import GenerationBody, new_request, read_sampling, schema_constraint
 
 if TYPE_CHECKING:
@@ -67,8 +68,16 @@ class OutputConfig(Struct):
     format: OutputFormat | None = None
 
 
+class Thread(Struct):
+    type: Literal["create", "continue"]
+
+
 class MessagesBody(GenerationBody, kw_only=True):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+    }
 
     messages: list[Turn]
     system: str | list[dict[str, Any]] = ""
@@ -80,17 +89,20 @@ class MessagesBody(GenerationBody, kw_only=True):
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None
     """Where `output_config.format` was while it was in beta."""
+    thread: Thread | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
 
 def read_request(body: MessagesBody, model: "Model") -> Request:
+    if body.thread and body.thread.type == "continue":
+        raise ThreadNotFound("this server keeps no threads; send the whole conversation")
+    if not body.messages:
+        raise InvalidRequest("there are no messages; send at least one")
     contents = ContentReader(_read_part)
     system = contents.read(_without_billing(body.system), "system")
     messages = [Message("system", system)] if system else []
     for index, turn in enumerate(body.messages):
         messages += _read_turn(turn, f"messages[{index}].content", contents)
-    if not body.messages:
-        raise InvalidRequest("there are no messages; send at least one")
     if messages[-1] == Message("assistant"):
         messages.pop()  # An empty prefill is the same as none.
     is_prefill = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls

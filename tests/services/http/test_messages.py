@@ -71,6 +71,20 @@ def test_a_tool_round_trip_is_the_same_whole_and_streamed(server):
     assert (answer.content[0].text, answer.stop_reason) == ("Sunny.", "end_turn")
 
 
+def test_the_tool_runner_falls_back_from_a_thread_to_the_whole_conversation(server):
+    @anthropic.beta_tool
+    def get_weather(city: str):
+        """Get the weather."""
+        return script("Sunny.")
+
+    runner = server.anthropic.beta.messages.tool_runner(
+        model="m", max_tokens=99, messages=TURN, tools=[get_weather]
+    )
+    asked, answered = runner
+    assert answered.content[0].text == "Sunny."
+    assert answered.usage.input_tokens > asked.usage.input_tokens
+
+
 @pytest.mark.parametrize(
     ("fields", "text", "reason", "sequence"),
     [
