@@ -96,10 +96,8 @@ def _from_settings(settings: Settings) -> dict[str, Any]:
         "trust_remote_code": settings.trust_remote_code,
         "log_level": "info" if settings.disable_log_stats is False else None,
     }
-    if limits := settings.limit_mm_per_prompt:
-        # vLLM also spells a limit {"count": 2, "width": 512}.
-        counts = {k: v.get("count") if isinstance(v, dict) else v for k, v in limits.items()}
-        args["limit_mm_data_per_request"] = {k: v for k, v in counts.items() if v is not None}
+    if limits := settings.media_limits:
+        args["limit_mm_data_per_request"] = limits
     if kwargs := settings.mm_processor_kwargs:
         image = {key: value for key, value in kwargs.items() if key not in VIDEO_ONLY_KWARGS}
         args["mm_process_config"] = {"image": image, "video": kwargs}

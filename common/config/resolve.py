@@ -10,6 +10,7 @@ from ..errors import LoadError
 from ..limits import Limits
 from .checkpoint import check_type, read_checkpoint
 from .hub import locate
+from .media_limits import check_media_limits
 from .options import parse_options, read_engine_args
 from .schema import Adapter, Checkpoint, ModelConfig, ModelSpec, Options, Settings
 
@@ -25,6 +26,9 @@ def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfi
     defaults = read_engine_args(os.environ.get(DEFAULTS_VARIABLE, ""), DEFAULTS_VARIABLE)
     parsed = parse_options(spec, defaults, Limits.from_environment())
     options = _with_template_text(parsed.options, spec.models_dir)
+    settings = parsed.settings
+    if limits := settings.limit_mm_per_prompt:
+        settings = replace(settings, limit_mm_per_prompt=check_media_limits(limits, engine))
 
     folder = locate(
         _source(spec), within=spec.models_dir, revision=options.revision, weights=weights
@@ -40,7 +44,7 @@ def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfi
         name=spec.name or spec.model or spec.model_file,
         checkpoint=checkpoint,
         tokenizer_path=str(folder),
-        settings=_with_context(parsed.settings, spec.context_size, checkpoint.window),
+        settings=_with_context(settings, spec.context_size, checkpoint.window),
         options=options,
         limits=parsed.limits,
         sampling_defaults=_merge_sampling_defaults(checkpoint, spec, options),

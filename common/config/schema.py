@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ..json_types import is_dict
 from ..limits import Limits
 
 Task = Literal["generate", "embed", "rerank", "classify_tokens", "encode_images"]
@@ -67,6 +68,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     main_gpu: str | None = None
     f16: bool = False
     threads: Count | None = None
+
+    @property
+    def media_limits(self) -> dict[str, int]:
+        """The most items of each modality in a request, however `limit_mm_per_prompt` spells it."""
+        limits = (self.limit_mm_per_prompt or {}).items()
+        counts = {name: limit.get("count") if is_dict(limit) else limit for name, limit in limits}
+        return {name: count for name, count in counts.items() if count is not None}
 
 
 class Options(Struct, frozen=True, kw_only=True):

@@ -108,12 +108,12 @@ class Validator:
 
     def _check_media(self, request: Request) -> None:
         self._limits.check("max_media_items", len(request.media), "media items")
-        per_prompt = self._config.settings.limit_mm_per_prompt or {}
+        per_prompt = self._config.settings.media_limits
         counts = Counter[str]()
         for item in request.media:
             counts[item.modality] += 1
             limit = per_prompt.get(item.modality)
-            if isinstance(limit, int) and counts[item.modality] > limit:
+            if limit is not None and counts[item.modality] > limit:
                 raise InvalidRequest(
                     f"{item.label} is over the limit of {limit} {item.modality} items; "
                     "send fewer, or raise limit_mm_per_prompt"

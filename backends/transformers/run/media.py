@@ -39,7 +39,7 @@ def modalities(model: PreTrainedModel) -> list[Modality]:
 class MediaProcessor:
     def __init__(self, config: ModelConfig, model: PreTrainedModel) -> None:
         self._kwargs = config.settings.mm_processor_kwargs or {}
-        self._limits = config.settings.limit_mm_per_prompt or {}
+        self._limits = config.settings.media_limits
         self._processor: Any = _load_processor(config) if modalities(model) else None
         # Processors reconfigure their tokenizer at each call, and one image can take much memory.
         self._lock = threading.Lock()
@@ -76,7 +76,7 @@ class MediaProcessor:
     def _check(self, modality: Modality, count: int, text: str) -> None:
         if count and FEATURES[modality] not in self.features:
             raise Unsupported(f"this model does not support {FEATURES[modality]}")
-        if isinstance(limit := self._limits.get(modality), int) and count > limit:
+        if count > (limit := self._limits.get(modality, count)):
             raise InvalidRequest(
                 f"{count} {modality} items is over the limit of {limit} in limit_mm_per_prompt"
             )
