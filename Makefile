@@ -7,14 +7,15 @@ WITH_UV := source scripts/uv.sh && ensure_uv &&
 ENGINES := vllm sglang
 # An old generator, as its stubs import under every later protobuf that an engine may pin.
 PROTOC := uv tool run --quiet --from grpcio-tools==1.76.0 python -m grpc_tools.protoc
-INSTALL_INPUTS := install.sh pyproject.toml backends/transformers/requirements.txt
+INSTALL_INPUTS := install.sh pyproject.toml setup.py backends/transformers/requirements.txt \
+	$(wildcard backends/transformers/kernels/cpu/src/*)
 INSTALLED := .venvs/transformers/.installed
 DEV := .venvs/transformers/.installed-dev
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow engine-envs test-engines test-clients check-vllm lint proto check-proto \
+.PHONY: help demo test coverage test-slow engine-envs test-engines test-clients check-vllm lint proto check-proto \
 	bench soak package
 
 help: ## List the targets
@@ -25,6 +26,12 @@ demo: $(INSTALLED) ## Install, then stream a tool call round trip from a real mo
 
 test: $(DEV) ## Install, then run the tests on the embedded engine
 	$(PYTEST) $(ARGS)
+
+coverage: $(DEV) ## Run the tests of `make test`, and print their branch coverage
+	rm -rf build/coverage
+	$(BIN)/coverage run -m pytest $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 test-slow: $(DEV) engine-envs ## Run the opt-in tests, which load further models
 	$(PYTEST) -m slow $(ARGS)

@@ -54,9 +54,16 @@ def library(variant: str, flags: str) -> Extension:
     )
 
 
+def engine_extras() -> dict[str, list[str]]:
+    """An extra for each engine's folder, as in `enginebay[vllm]`."""
+    files = sorted(Path("backends").glob("*/requirements.txt"))
+    return {file.parent.name: file.read_text().splitlines() for file in files}
+
+
 if __name__ == "__main__":
     setup(
         ext_modules=[library(*each) for each in VARIANTS.get(platform.machine(), {}).items()],
+        extras_require=engine_extras(),
         cmdclass={"build_ext": BuildLibraries},
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )

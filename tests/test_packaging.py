@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from enginebay.backends import ENGINES
 from enginebay.services.localai import backend_pb2 as pb
 from enginebay.services.localai.client import spawn_backend
 from tests.checkpoints import SMOLLM, fetch
@@ -73,12 +74,12 @@ def test_the_wheel_holds_every_source_file_and_builds_without_a_compiler(
         text = "".join(wheel.read(name).decode() for name in about if "RECORD" not in name)
     assert names - about == expected
     assert "enginebay = enginebay.services.cli.main:main" in text
-    for engine in ("transformers", "vllm", "sglang", "trtllm"):
+    for engine in ENGINES:
         assert f'extra == "{engine}"' in text
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_package_serves_and_registers(checkout, tmp_path, source):
     if source == "wheel":
         url = build_wheel(checkout, tmp_path).as_uri()
@@ -103,7 +104,7 @@ def test_an_installed_package_serves_and_registers(checkout, tmp_path, source):
     check_serves([backends / "transformers" / "run.sh"], backends, avoiding=[ROOT])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_packaged_folder_serves_elsewhere(checkout, tmp_path):
     (checkout / ".venvs").symlink_to(ROOT / ".venvs")
     run("make", "package", cwd=checkout)

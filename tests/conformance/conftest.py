@@ -13,7 +13,6 @@ TOKEN = "conformance"
 CONTEXT = 512
 SMALL_IMAGES = {"size": {"longest_edge": 512}}
 MODEL_FIXTURES = ("smollm", "granite", "smolvlm")
-POOLING_FIXTURES = frozenset({"minilm", "ranker", "tagger"})
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,11 +24,9 @@ def pytest_collection_modifyitems(config, items):
     places = [i for i, item in enumerate(items) if item.nodeid.startswith("tests/conformance/")]
     is_default = config.getoption("--engine") == "transformers"
     for item in (items[i] for i in places):
-        # `make test` has time for one model. Another engine takes a minute for each load.
+        # `make test` has time for one model.
         if is_default and "smollm" not in item.fixturenames:
             item.add_marker(pytest.mark.long)
-        elif POOLING_FIXTURES.intersection(item.fixturenames):
-            item.add_marker(pytest.mark.slow)
     for place, item in zip(places, sorted((items[i] for i in places), key=group), strict=True):
         items[place] = item
 

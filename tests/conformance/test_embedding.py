@@ -6,10 +6,10 @@ import numpy as np
 import openai
 import pytest
 
+from enginebay.common.config.engines import ENGINE_TABLE
 from enginebay.common.engine import Feature
 from enginebay.services.localai import backend_pb2 as pb
 from tests.checkpoints import MINILM, fetch
-from tests.conformance.capabilities import LACKS
 from tests.conformance.test_http import connect
 from tests.harness import Code, raw, refused
 
@@ -98,7 +98,7 @@ def test_a_request_for_another_model_is_refused(minilm, method):
 @pytest.mark.slow
 def test_pooling_none_gives_every_token(load, engine, original):
     server = load(MINILM, Type="SentenceTransformer", Options=["pooling:none"])
-    if Feature.EMBED_TOKENS in LACKS[engine]:
+    if Feature.EMBED_TOKENS in ENGINE_TABLE[engine].lacks:
         with refused(Code.INVALID_ARGUMENT, Feature.EMBED_TOKENS):
             embed(server, "a")
         return

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from enginebay.common.config.engines import ENGINE_TABLE
 from enginebay.common.engine import Feature
 from enginebay.services.localai import backend_pb2 as pb
 from tests.checkpoints import NER, fetch
-from tests.conformance.capabilities import LACKS
 from tests.harness import Code, refused
 
 TEXTS = [
@@ -28,7 +28,7 @@ def original():
 @pytest.fixture
 def tagger(load, engine):
     server = load(NER, Type="TokenClassification", MaxModelLen=WINDOW)
-    if Feature.CLASSIFY_TOKENS in LACKS[engine]:
+    if Feature.CLASSIFY_TOKENS in ENGINE_TABLE[engine].lacks:
         with refused(Code.INVALID_ARGUMENT, Feature.CLASSIFY_TOKENS):
             find(server, TEXTS[0])
         pytest.skip("refused by name")

@@ -42,7 +42,6 @@ def adapters(tmp_path_factory):
     return folder, expected
 
 
-@pytest.mark.slow
 def test_adapters_apply_together_or_by_name_with_their_scales(load, adapters):
     folder, expected = adapters
     server = load(

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
+from enginebay.common.config.engines import ENGINE_TABLE
 from enginebay.common.engine import Feature
-from tests.conformance.capabilities import LACKS
 from tests.harness import Code, raw, refused
 
 STORY = "Once upon a time"
@@ -19,10 +19,10 @@ def generate_ids(server, prompt, **fields):
 
 
 def is_refused(server, engine, feature, **fields):
-    if feature in LACKS[engine]:
+    if feature in ENGINE_TABLE[engine].lacks:
         with refused(Code.INVALID_ARGUMENT, feature.value, engine):
             server.predict(raw(STORY, Tokens=1, **fields))
-    return feature in LACKS[engine]
+    return feature in ENGINE_TABLE[engine].lacks
 
 
 def test_a_seed_repeats_and_zero_is_a_seed(smollm):

@@ -1,4 +1,4 @@
-"""What the adapter corrects in real SGLang, at the seam, against transformers."""
+"""The patches, in a real SGLang, against transformers. Tests with a load of their own are slow."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import InvalidRequest, LoadError
 from tests.backends.sglang.models import AUDIO, IMAGE, VIDEO, save_audio_model, save_vision_model
 
-pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.engines, pytest.mark.asyncio(loop_scope="module")]
 
 ENVIRONMENT = Path(__file__).parents[3] / ".venvs" / "sglang"
 PROMPT = [504, 3575, 282, 4649, 314]
@@ -170,6 +170,7 @@ async def test_an_idle_engine_notices_that_its_scheduler_is_gone(loaded):
     assert "scheduler" in await asyncio.wait_for(loaded.engine.wait_dead(), 10)
 
 
+@pytest.mark.slow
 async def test_audio(tmp_path):
     model, processor = save_audio_model(tmp_path)
     # SGLang does not mask the padding of the 30 s window, so only a full one equals transformers.
@@ -180,6 +181,7 @@ async def test_audio(tmp_path):
     assert_as_transformers(step, model, inputs)
 
 
+@pytest.mark.slow
 async def test_data_parallelism(tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|1")
     model, _ = save_vision_model(tmp_path)
@@ -188,6 +190,7 @@ async def test_data_parallelism(tmp_path, monkeypatch):
             assert_as_transformers(step, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine_args", "cause"),
     [
