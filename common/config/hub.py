@@ -1,15 +1,20 @@
 """Finds a model's files: in a local folder, in the hub cache, or by downloading them."""
 
+import errno
 import io
 import json
 import logging
 import re
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download  # pyright: ignore[reportUnknownVariableType]
+from huggingface_hub import (
+    constants,
+    snapshot_download,  # pyright: ignore[reportUnknownVariableType]
+)
 from tqdm.auto import tqdm
 
 from ..errors import LoadError
@@ -44,15 +49,32 @@ def locate(
         return _snapshot(repo_id, revision, weights, offline=False)
     except Exception as error:  # The hub's errors and its HTTP library's share no base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        advice = "check the name, the network and HF_TOKEN"
+        if problem := _cache_problem(error):
+            cause = f"the cache folder {constants.HF_HUB_CACHE} cannot be written: {problem}"
+            advice = "make it writable, or set HF_HOME or HF_HUB_CACHE to a folder that is"
     try:
         folder = _snapshot(repo_id, revision, weights, offline=True)
     except (OSError, ValueError, LoadError):
         raise LoadError(
             f"model {name!r} is not a local folder and could not be fetched from the hub "
-            f"({cause}); check the name, the network and HF_TOKEN"
+            f"({cause}); {advice}"
         ) from None
     log.warning("using the cached copy of %s, as the hub did not serve it (%s)", name, cause)
     return folder
+
+
+def _cache_problem(error: Exception) -> str | None:
+    """Why a download could not be saved. The hub's library reports some causes as other errors."""
+    local = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+    if isinstance(error, OSError) and error.errno in local:
+        return error.strerror
+    try:
+        Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=constants.HF_HUB_CACHE).close()
+    except OSError as failure:
+        return failure.strerror
+    return None
 
 
 def _snapshot(repo_id: str, revision: str | None, weights: bool, *, offline: bool) -> Path:

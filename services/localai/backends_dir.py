@@ -1,15 +1,16 @@
 """LocalAI's backends folder: adds our entries, and moves aside what would shadow them.
 
 What is moved goes to `.enginebay/aside/N/`, one N for each run. That is on the same file system,
-so a move is one rename, and LocalAI looks only one level down. The folders are the whole record:
-a run that was cut short can be repeated or undone.
+so a move is one rename, and LocalAI looks only one level down. Our own entries are likewise built
+and taken apart in `.enginebay/work/`, so they appear and vanish whole. The folders are the whole
+record: a run that was cut short at any step can be repeated or undone.
 """
 
 import json
 import logging
 import os
+import secrets
 import shlex
-import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class BackendsDir:
         self.path = path
         self._store = path / ".enginebay"
         self._aside = self._store / "aside"
+        self._work = self._store / "work"
         for marker in path.glob(f"*/{MARKER}"):
             _check_format(marker)
 
@@ -61,40 +63,53 @@ class BackendsDir:
     def add(self, name: str, command: Sequence[str], tools: Path) -> None:
         """Write a real folder, since LocalAI skips a link. `tools` goes on the PATH."""
         entry = self.path / name
-        entry.mkdir(parents=True, exist_ok=True)
-        _write(entry / MARKER, json.dumps({"format": FORMAT}), 0o644)
+        self._clear_work()
+        folder = entry if entry.exists() else self._work / name
+        folder.mkdir(parents=True, exist_ok=True)
+        _write(folder / MARKER, json.dumps({"format": FORMAT}), 0o644)
         script = (
             "#!/bin/sh\n"
             "# Written by `enginebay register`; `enginebay register --undo` removes it.\n"
             f'export PATH={shlex.quote(str(tools))}:"$PATH"\n'
             f'exec {shlex.join(command)} "$@"'
         )
-        _write(entry / RUN_FILE, script, 0o755)
+        _write(folder / RUN_FILE, script, 0o755)
+        folder.rename(entry)
+        self._clear_work()
 
     def remove(self, entry: Path) -> None:
-        (entry / RUN_FILE).unlink(missing_ok=True)
-        (entry / MARKER).unlink()
-        if any(entry.iterdir()):  # It was a backend's working folder, so it may hold anything.
-            kept = tempfile.mkdtemp(prefix=f"{entry.name}-leftover-", dir=self.path)
-            entry.replace(kept)
-            log.warning("%s held other files, which are now in %s", entry.name, kept)
-        else:
-            entry.rmdir()
+        self._clear_work()
+        self._work.mkdir(parents=True)
+        entry.rename(self._work / entry.name)
+        self._clear_work()
 
     def restore(self) -> tuple[list[Path], list[Path]]:
         """Move entries back, newest first. Returns those moved, and those whose name is taken."""
+        self._clear_work()
         restored, kept = [], []
         for generation in self._generations():
             for entry in sorted(generation.iterdir()):
-                if os.path.lexists(self.path / entry.name):
+                if not _vacate(self.path / entry.name):
                     kept.append(entry)
                 else:
                     restored.append(entry.rename(self.path / entry.name))
             _remove_if_empty(generation)
-        if _remove_if_empty(self._aside):
-            (self._store / MARKER).unlink(missing_ok=True)
-            _remove_if_empty(self._store)
+        _remove_if_empty(self._aside)
+        self._clear_work()
         return restored, kept
+
+    def _clear_work(self) -> None:
+        """Finish with the entries that this run, or one that was cut short, left in progress."""
+        for folder in list(self._work.glob("*")):
+            _remove_our_files(folder)
+            if not _remove_if_empty(folder):  # A backend worked in it, so it may hold anything.
+                kept = self.path / f"{folder.name}-leftover-{secrets.token_hex(4)}"
+                folder.rename(kept)
+                log.warning("%s held other files, which are now in %s", folder.name, kept)
+        _remove_if_empty(self._work)
+        if not self._aside.exists():
+            _remove_our_files(self._store)
+            _remove_if_empty(self._store)
 
     def _folders(self) -> list[Path]:
         """What LocalAI scans."""
@@ -130,10 +145,28 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 def _write(path: Path, text: str, mode: int) -> None:
     """All at once, since LocalAI may be running the old file."""
-    draft = path.with_name(f".{path.name}.new")
+    draft = _draft_of(path)
     draft.write_bytes(os.fsencode(text + "\n"))
     draft.chmod(mode)
     draft.replace(path)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.new")
+
+
+def _remove_our_files(folder: Path) -> None:
+    for path in (folder / RUN_FILE, folder / MARKER):
+        path.unlink(missing_ok=True)
+        _draft_of(path).unlink(missing_ok=True)
+
+
+def _vacate(entry: Path) -> bool:
+    """Whether the name is free. Release 0.1.0 left an empty folder there if it was killed."""
+    if entry.is_dir() and not entry.is_symlink():
+        _draft_of(entry / MARKER).unlink(missing_ok=True)
+        _remove_if_empty(entry)
+    return not os.path.lexists(entry)
 
 
 def _remove_if_empty(folder: Path) -> bool:

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -173,3 +175,56 @@ def test_what_it_cannot_read_stops_it_before_any_change(backends, capsys, file, 
 def test_from_this_checkout(tmp_path):
     subprocess.run([RUN_SH, "register", "backends"], cwd=tmp_path, check=True)
     assert spawn(tmp_path / "backends", "enginebay", "--version").startswith("enginebay ")
+
+
+class Killed(BaseException):
+    pass
+
+
+def run_until_step(limit, monkeypatch, backends, **flags):
+    """Whether the command got to its end in fewer than `limit` changes to the file system."""
+    steps = iter(range(limit))
+
+    def counted(function):
+        def call(*args, **kwargs):
+            if next(steps, None) is None:
+                raise Killed
+            return function(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch, contextlib.suppress(Killed):
+        for name in ("mkdir", "rename", "replace", "unlink", "rmdir", "chmod"):
+            patch.setattr(os, name, counted(getattr(os, name)))
+        command.register(backends, **flags)
+        return True
+    return False
+
+
+@pytest.mark.parametrize("interrupted", ["replace_stock", "undo"])
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_a_run_killed_at_any_step_can_be_undone(backends, monkeypatch, interrupted, is_repeated):
+    add_stock(backends, {name: STOCK[name] for name in ("vllm", "cpu-vllm", "whisper")})
+    before = contents(backends)
+    for limit in itertools.count():
+        if interrupted == "undo":
+            command.register(backends, replace_stock=True)
+        has_finished = run_until_step(limit, monkeypatch, backends, **{interrupted: True})
+        if is_repeated:
+            command.register(backends, replace_stock=True)
+            assert visible(backends) == [*OURS, "transformers", "vllm", "whisper"]
+        command.register(backends, undo=True)
+        assert contents(backends) == before, limit
+        if has_finished:
+            break
+    assert limit > 10
+
+
+def test_undo_restores_over_the_empty_folder_of_a_killed_older_release(backends):
+    add_stock(backends)
+    before = contents(backends)
+    command.register(backends, replace_stock=True)
+    for path in (backends / "vllm").iterdir():
+        path.unlink()
+    command.register(backends, undo=True)
+    assert contents(backends) == before

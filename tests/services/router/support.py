@@ -14,11 +14,11 @@ import openai
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from enginebay.backends import start_engine
-from enginebay.common.config.resolve import resolve
 from enginebay.common.pipeline.codec import Codec
 from enginebay.common.pipeline.model import Model
 from enginebay.services.grpc.rpc import Stub
 from enginebay.services.localai.client import CHANNEL_OPTIONS, free_address, spawned
+from enginebay.services.server.loading import read_config
 from tests.harness import wait_until
 
 NO_PROXY = build_opener(ProxyHandler({}))
@@ -36,7 +36,7 @@ def generate_request(token_ids, *, text="", output=None, sampling=None, **fields
 @contextlib.asynccontextmanager
 async def serve_here(spec, add, service):
     """(stub, model) for one service over real gRPC, with the embedded engine in this process."""
-    config = resolve(spec, "transformers")
+    config = read_config(spec, "transformers", weights=True)
     model = Model(config, Codec.load(config), await start_engine(config))
     server = grpc.aio.server()
     add(server, SimpleNamespace(model=model, budget=model.budget))
