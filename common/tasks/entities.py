@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,12 +10,11 @@ import numpy as np
 from ..engine import Feature, PromptInfo
 from ..errors import InvalidRequest, Unsupported
 from ..pipeline.model import Model
-from ..text.tokenizer import SLICE_CHARS
+from ..text.windows import encode_in_windows
 from .dispatch import admit, map_bounded, pool
 from .inputs import Frame, max_length
 
 OUTSIDE = "O"
-WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,16 +89,9 @@ def _tokenize(model: Model, text: str) -> tuple[Frame, np.ndarray, np.ndarray]:
     if not hf.is_fast:
         raise Unsupported("this model's tokenizer gives no offsets; add a tokenizer.json to it")
     token_ids, spans = [np.empty(0, int)], [np.empty((0, 2), int)]
-    start = 0
-    while start < len(text):  # In slices, as a tokenizer needs about 100 bytes a character.
-        gap = WORD_GAP.search(text, start + SLICE_CHARS)
-        end = gap.start() if gap else len(text)
-        encoded = hf(
-            text[start:end], add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        token_ids.append(np.array(encoded["input_ids"], int))
-        spans.append(np.array(encoded["offset_mapping"], int).reshape(-1, 2) + start)
-        start = end
+    for piece, offsets in encode_in_windows(model.tokenizer.encode_with_spans, text):
+        token_ids.append(np.array(piece, int))
+        spans.append(np.array(offsets, int).reshape(-1, 2))
     return Frame.probe(hf, 1), np.concatenate(token_ids), np.concatenate(spans)
 
 

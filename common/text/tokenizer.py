@@ -7,9 +7,11 @@ from typing import Any, Self, cast
 
 from ..engine.context import prompt_too_long
 from ..errors import LoadError
+from .windows import WINDOW_CHARS, Span, encode_in_windows
 
 SLICE_CHARS = 1 << 17
 TOKENS_LOST_AT_A_CUT = 8
+MIN_VOCABULARY = 4
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -56,13 +58,34 @@ class Tokenizer:
             )
         except Exception as error:  # Its loaders raise every kind of exception.
             raise LoadError(f"the tokenizer in {path} cannot be loaded: {error}") from error
+        # Without its files, transformers builds a tokenizer that has only special tokens.
+        if len(hf.get_vocab().keys() - hf.get_added_vocab().keys()) < MIN_VOCABULARY:
+            raise LoadError(
+                f"{path} lacks its tokenizer's files, such as tokenizer.json, tokenizer.model or "
+                "vocab.txt; copy them there, or name their folder with the option tokenizer:"
+            )
         return cls(hf)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Special tokens in `text` are recognised, and a BOS that it has is not added again."""
-        token_ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if len(text) > WINDOW_CHARS and self.hf.is_fast:
+            token_ids = self._encode_long(text, add_special_tokens)
+        else:
+            token_ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         bos = self.hf.bos_token_id
         return token_ids[1:] if add_special_tokens and token_ids[:2] == [bos, bos] else token_ids
+
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
+        found = self.hf(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return found["input_ids"], found["offset_mapping"]
+
+    def _encode_long(self, text: str, add_special_tokens: bool) -> list[int]:
+        framed: list[int] = self.hf.encode("a", add_special_tokens=add_special_tokens)
+        position = framed.index(self._anchor[0])
+        token_ids = framed[:position]
+        for piece, _ in encode_in_windows(self.encode_with_spans, text):
+            token_ids += piece
+        return token_ids + framed[position + len(self._anchor) :]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.hf.decode(list(token_ids), clean_up_tokenization_spaces=False)

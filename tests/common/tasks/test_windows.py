@@ -14,8 +14,8 @@ from enginebay.common.engine import Engine, EngineInfo, Feature
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.pipeline.codec import Codec
 from enginebay.common.pipeline.model import Model
-from enginebay.common.tasks import entities
 from enginebay.common.tasks.entities import Tagged, find_entities, read_entities, window_starts
+from enginebay.common.text import windows
 from tests.common.tasks.support import WINDOW, build
 
 LABELS = {0: "O", 1: "B-X", 2: "I-X"}
@@ -59,7 +59,8 @@ async def test_each_entity_is_found_whole_and_once(model, lengths):
     middle = "".join("é " * gap + "X " + "x " * length for gap, length in lengths)
     text = f"東 a {middle}a a"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(entities, "SLICE_CHARS", 50)
+        patch.setattr(windows, "WINDOW_CHARS", 50)
+        patch.setattr(windows, "MARGIN", 8)
         found = await find_entities(model, text, 0.9)
     assert [(e.start, e.end, e.text.encode()) for e in found] == [
         (*match.span(), match[0]) for match in re.finditer(b"X( x)*", text.encode())

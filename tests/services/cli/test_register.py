@@ -201,6 +201,7 @@ def run_until_step(limit, monkeypatch, backends, **flags):
     return False
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("interrupted", ["replace_stock", "undo"])
 @pytest.mark.parametrize("is_repeated", [False, True])
 def test_a_run_killed_at_any_step_can_be_undone(backends, monkeypatch, interrupted, is_repeated):
