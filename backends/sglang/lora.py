@@ -1,7 +1,7 @@
-"""Completes an adapter for the layers that SGLang fuses.
+"""Completes a LoRA adapter for the layers that SGLang fuses.
 
-It stacks Q, K and V, and gate and up, into one matrix each. An adapter that changes only some of a
-group would kill the scheduler, so the others get factors of zeros.
+SGLang stacks Q, K and V into one matrix, and gate and up into another. A LoRA adapter that changes
+only part of such a group would kill the scheduler, so the rest of the group gets zero matrices.
 """
 
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""The seam's sampling as SGLang's request fields, and its chunks as steps. Imports no SGLang."""
+"""Translates sampling settings into SGLang's request fields, and its output chunks into steps.
+
+This module does not import SGLang, so it can be tested without it.
+"""
 
 from itertools import repeat
 from typing import Any

@@ -13,7 +13,7 @@ from ...common.config.engine_args import select_engine_args
 from ...common.config.options import convert
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
-from ..shared.lora import stage_adapters
+from ..shared.lora import stage_loras
 from ..shared.versions import describe_mismatch
 from .lora import fill_fused_groups
 from .settings import environment, translate
@@ -25,7 +25,7 @@ def build_server_args(config: ModelConfig, **overrides: Any) -> ServerArgs:
     """Also sets the environment variables that go with them. Call it once for a model."""
     types = {field.name: field.type for field in msgspec.structs.fields(ServerArgs)}
     args = translate(config, _select(config, types)) | overrides
-    if adapters := stage_adapters(config, lambda each: fill_fused_groups(each, config.checkpoint)):
+    if adapters := stage_loras(config, lambda each: fill_fused_groups(each, config.checkpoint)):
         args["enable_lora"] = True
         args["lora_paths"] = {name: adapter.path for name, adapter in adapters.items()}
         # Otherwise a module that the model lacks is skipped without a word.

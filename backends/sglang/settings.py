@@ -126,7 +126,7 @@ def _overrides(checkpoint: Checkpoint) -> dict[str, Any]:
         # SGLang's BERT still reads this, and transformers no longer gives it a default.
         overrides["position_embedding_type"] = "absolute"
     if checkpoint.task == "rerank":
-        # The seam carries logits, and SGLang would apply the checkpoint's sigmoid.
+        # The core expects logits, and SGLang would apply the checkpoint's sigmoid.
         overrides["sbert_ce_default_activation_function"] = None
     if checkpoint.task == "classify_tokens":
         # It has the same weights; `patches/pooling.py` applies its classifier to every token.

@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""SGLang's own `MMEncoder` behind the seam. This process is its rank 0."""
+"""Implements `Engine` on SGLang's vision encoder, `MMEncoder`. This process is its rank 0."""
 
 import asyncio
 import io

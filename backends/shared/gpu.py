@@ -13,7 +13,7 @@ AMD_DEVICE = Path("/dev/kfd")
 NVIDIA_FIELDS = "name,driver_version,compute_cap,memory.free,memory.total"
 HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 OLDEST_DRIVERS = {"12": 525, "13": 580}
-"""For each major version of CUDA."""
+"""The oldest NVIDIA driver for each major version of CUDA."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +32,11 @@ class TorchBuild:
     hip: str | None = None
     sees_gpu: bool = False
     oldest_capability: float = 0.0
-    """Of the NVIDIA architectures that it has kernels for."""
+    """The oldest NVIDIA compute capability that this build has kernels for."""
 
 
 def find_nvidia_gpus() -> list[NvidiaGpu]:
-    """Empty without a driver. Raises `OSError` if there is one and it does not answer."""
+    """List the GPUs, of which there are none without a driver. A broken driver raises `OSError`."""
     command = ["nvidia-smi", f"--query-gpu={NVIDIA_FIELDS}", "--format=csv,noheader"]
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)

@@ -1,8 +1,8 @@
-"""Covers for what the llguidance back ends of vLLM and TensorRT-LLM leave out.
+"""Makes up for two gaps in the llguidance back ends of vLLM and TensorRT-LLM.
 
-They end a grammar with the tokenizer's end-of-sequence token, whatever the request stops at. And a
-grammar that fails, as one that is too complex does midway, forces that same token, so a cut answer
-would look complete.
+Those engines end a grammar with the tokenizer's end-of-sequence token, whichever stop tokens the
+request has. They also force that token when a grammar fails midway, as a very complex one can, so a
+truncated answer would look complete. `GrammarChecker` replays the output to tell the two apart.
 """
 
 import asyncio
@@ -31,7 +31,10 @@ class GrammarChecker:
         await asyncio.to_thread(self._compile, grammar)
 
     async def finish(self, request: GenerateRequest, token_ids: list[int], step: Step) -> Step:
-        """The request's last step as the core should see it. `token_ids` is the whole output."""
+        """Correct the request's last step, or raise if its grammar failed.
+
+        `token_ids` is the request's whole output.
+        """
         if request.grammar is None or step.token_ids[-1:] != [self._end_token_id]:
             return step
         if not await asyncio.to_thread(self._is_whole, request.grammar, token_ids[:-1]):

@@ -1,4 +1,4 @@
-"""Engine arguments that the answers depend on, which a model's own may not change."""
+"""Imposes the engine arguments that correct answers depend on, over the user's own."""
 
 import logging
 from collections.abc import Mapping

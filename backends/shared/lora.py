@@ -1,7 +1,8 @@
-"""Rewrites PEFT LoRA adapters into the one plain form that every engine loads.
+"""Rewrites PEFT LoRA adapters into one plain form that every engine can load.
 
-vLLM, SGLang and TensorRT-LLM apply one adapter to a request and take no scale. A scale folds into
-B, and a sum of adapters is exactly one adapter with their ranks side by side, so both work anyway.
+vLLM, SGLang and TensorRT-LLM apply only one LoRA adapter to a request, and take no scale. Enginebay
+offers both anyway: it multiplies the scale into the B matrix, and it sums several adapters by
+concatenating their matrices along the rank.
 """
 
 import json
@@ -21,11 +22,11 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
 from ...common.config.checkpoint import read_json
-from ...common.config.schema import ALL_ADAPTERS, Adapter, ModelConfig
+from ...common.config.schema import ALL_ADAPTERS, LoraAdapter, ModelConfig
 from ...common.errors import LoadError
 
 Factors = dict[str, tuple[torch.Tensor, torch.Tensor]]
-"""A [rank, in] and B [out, rank], by module name."""
+"""The LoRA matrices A [rank, in] and B [out, rank] of each module, by the module's name."""
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLE_FILE = "adapter_model.bin"
@@ -39,7 +40,7 @@ STARTS_THAT_ALTER_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora
 
 
 @dataclass(frozen=True, slots=True)
-class StagedAdapter:
+class StagedLora:
     """A PEFT folder whose scaling is 1: a module's output gains `x @ A.T @ B.T`."""
 
     path: str
@@ -47,20 +48,23 @@ class StagedAdapter:
     target_modules: tuple[str, ...]
 
     def read(self) -> Factors:
-        return read_factors(Adapter(Path(self.path).name, self.path))
+        return read_factors(LoraAdapter(Path(self.path).name, self.path))
 
 
-def stage_adapters(
+def stage_loras(
     config: ModelConfig, adjust: Callable[[Factors], Factors] = dict
-) -> dict[str, StagedAdapter]:
-    """Each adapter under its name and, if there are several, their sum under `ALL_ADAPTERS`."""
+) -> dict[str, StagedLora]:
+    """Write each LoRA adapter in the plain form, and return them by name.
+
+    If there are several, their sum is written too, under the name `ALL_ADAPTERS`.
+    """
     factors = {adapter.name: read_factors(adapter) for adapter in config.adapters}
     if len(factors) > 1:
         factors[ALL_ADAPTERS] = _concatenate(list(factors.values()))
     return {name: _write(adjust(modules), config) for name, modules in factors.items()}
 
 
-def read_factors(adapter: Adapter) -> Factors:
+def read_factors(adapter: LoraAdapter) -> Factors:
     """The adapter's matrices, with its own scaling and the user's folded into B."""
     peft = _read_config(adapter)
     halves: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -81,7 +85,7 @@ def read_factors(adapter: Adapter) -> Factors:
     return factors
 
 
-def _read_config(adapter: Adapter) -> dict[str, Any]:
+def _read_config(adapter: LoraAdapter) -> dict[str, Any]:
     peft = read_json(Path(adapter.path, "adapter_config.json"))
     if not isinstance(peft, dict) or peft.get("peft_type") != "LORA":
         raise LoadError(
@@ -94,7 +98,7 @@ def _read_config(adapter: Adapter) -> dict[str, Any]:
     return peft
 
 
-def _read_tensors(adapter: Adapter) -> dict[str, torch.Tensor]:
+def _read_tensors(adapter: LoraAdapter) -> dict[str, torch.Tensor]:
     folder = Path(adapter.path)
     try:
         if (folder / PICKLE_FILE).exists() and not (folder / WEIGHTS_FILE).exists():
@@ -106,7 +110,7 @@ def _read_tensors(adapter: Adapter) -> dict[str, torch.Tensor]:
         ) from None
 
 
-def _not_plain(adapter: Adapter, reason: str) -> LoadError:
+def _not_plain(adapter: LoraAdapter, reason: str) -> LoadError:
     return LoadError(
         f"adapter {adapter.name!r} {reason}, which is not plain LoRA on a linear layer; "
         "merge it into the model with PEFT's merge_and_unload"
@@ -130,7 +134,7 @@ def _concatenate(adapters: Sequence[Factors]) -> Factors:
     return summed
 
 
-def _write(factors: Factors, config: ModelConfig) -> StagedAdapter:
+def _write(factors: Factors, config: ModelConfig) -> StagedLora:
     # Engines want one rank for all modules; rows of zeros change nothing.
     rank = max(len(a) for a, _ in factors.values())
     tensors = {}
@@ -148,4 +152,4 @@ def _write(factors: Factors, config: ModelConfig) -> StagedAdapter:
     folder = Path(tempfile.mkdtemp(prefix="adapter-", dir=config.scratch_dir or None))
     save_file(tensors, folder / WEIGHTS_FILE)
     (folder / "adapter_config.json").write_text(json.dumps(peft))
-    return StagedAdapter(str(folder), rank, targets)
+    return StagedLora(str(folder), rank, targets)

@@ -1,4 +1,4 @@
-"""`Tensor` to and from torch, for the adapters."""
+"""Converts between the core's `Tensor` and torch's, for the engine adapters."""
 
 import torch
 

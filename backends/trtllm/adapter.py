@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""The seam, on TensorRT-LLM's `LLM`."""
+"""Implements `Engine` on TensorRT-LLM's `LLM`."""
 
 import asyncio
 import uuid
@@ -23,7 +23,7 @@ from ...common.errors import (
     Unsupported,
 )
 from ..shared.grammar import GrammarChecker, dead_end
-from ..shared.lora import stage_adapters
+from ..shared.lora import stage_loras
 from .arguments import FULL_SAMPLER, build_args, read_user_args
 from .outputs import read_step
 from .sampling import check_limits, disaggregated_params, sampling_params
@@ -37,7 +37,7 @@ FULL_SAMPLER_FEATURES = {Feature.MIN_P, Feature.MIN_TOKENS, Feature.BANNED_SEQUE
 
 def load(config: ModelConfig) -> Engine:
     user_args = read_user_args(config)
-    adapters = stage_adapters(config)
+    adapters = stage_loras(config)
     try:
         args = build_args(config, user_args, adapters)
         llm = LLM(**args)

@@ -12,7 +12,7 @@ from ...common.config.engine_args import did_you_mean, select_engine_args
 from ...common.config.schema import ModelConfig, Settings
 from ...common.errors import LoadError
 from ..shared.imposed import impose
-from ..shared.lora import StagedAdapter
+from ..shared.lora import StagedLora
 from ..shared.versions import describe_mismatch
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def read_user_args(config: ModelConfig) -> dict[str, Any]:
 
 
 def build_args(
-    config: ModelConfig, user_args: Mapping[str, Any], adapters: Mapping[str, StagedAdapter]
+    config: ModelConfig, user_args: Mapping[str, Any], adapters: Mapping[str, StagedLora]
 ) -> dict[str, Any]:
     values = _from_settings(config)
     if not user_args.get("speculative_config"):  # Speculation brings samplers of its own.
@@ -102,7 +102,7 @@ def _without_unset(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _lora_config(adapters: Mapping[str, StagedAdapter]) -> dict[str, Any]:
+def _lora_config(adapters: Mapping[str, StagedLora]) -> dict[str, Any]:
     # `lora_dir` would name the modules for us, but it takes one adapter only.
     names = {peft: own for own, peft in get_default_trtllm_modules_to_hf_modules().items()}
     targets = {module for adapter in adapters.values() for module in adapter.target_modules}

@@ -1,4 +1,4 @@
-"""Reads steps from TensorRT-LLM's result, which is one object that grows."""
+"""Reads steps from TensorRT-LLM's result object, which accumulates the whole output."""
 
 from collections.abc import Collection
 from typing import Any
@@ -20,7 +20,7 @@ FINISH_REASONS: dict[str, FinishReason] = {
 def read_step(
     result: Any, num_sent: int, sampling: Sampling, stop_token_ids: Collection[int]
 ) -> Step:
-    """What follows the first `num_sent` tokens. The result's own `_diff` fields can repeat."""
+    """The step after the first `num_sent` tokens. The result's `_diff` fields can repeat tokens."""
     output = result.outputs[0]
     reason = None
     if result.finished:

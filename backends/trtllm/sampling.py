@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""A request as TensorRT-LLM's parameters, for the sampler that the engine was loaded with."""
+"""Translates a request into TensorRT-LLM's parameters, which depend on the loaded sampler."""
 
 import random
 
@@ -16,7 +16,7 @@ WHOLE_PROMPT = 2**30
 
 
 def check_limits(sampling: Sampling, vocab_size: int, *, is_full_sampler: bool) -> None:
-    """Refuse what the engine would accept and then not do."""
+    """Refuse the settings that TensorRT-LLM would accept and then silently ignore."""
     if sampling.min_tokens and len(sampling.stop_token_ids) > 1:
         raise Unsupported(
             "TensorRT-LLM can hold back one stop token for min_tokens, and this request has "

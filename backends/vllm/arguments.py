@@ -19,7 +19,7 @@ from ...common.config.options import convert, read_value
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
 from ..shared.imposed import impose
-from ..shared.lora import StagedAdapter
+from ..shared.lora import StagedLora
 from ..shared.versions import describe_mismatch
 from .pooling import pooler_config
 from .tokenizer import fitting_tokenizer
@@ -51,7 +51,7 @@ def read_user_args(config: ModelConfig) -> dict[str, Any]:
 
 
 def build_args(
-    config: ModelConfig, user_args: Mapping[str, Any], adapters: Mapping[str, StagedAdapter]
+    config: ModelConfig, user_args: Mapping[str, Any], adapters: Mapping[str, StagedLora]
 ) -> AsyncEngineArgs:
     hints = _hints(AsyncEngineArgs)
     values = _defaults(config, adapters) | dict(user_args)
@@ -80,7 +80,7 @@ def _check_plugins(config: ModelConfig) -> None:
         )
 
 
-def _defaults(config: ModelConfig, adapters: Mapping[str, StagedAdapter]) -> dict[str, Any]:
+def _defaults(config: ModelConfig, adapters: Mapping[str, StagedLora]) -> dict[str, Any]:
     settings = config.settings
     # Statistics cost time on every step, and the core keeps its own.
     values: dict[str, Any] = {"disable_log_stats": True, "use_tqdm_on_load": False}
@@ -112,7 +112,7 @@ def _max_model_len(config: ModelConfig) -> int | None:
     return length
 
 
-def _required(config: ModelConfig, adapters: Mapping[str, StagedAdapter]) -> dict[str, Any]:
+def _required(config: ModelConfig, adapters: Mapping[str, StagedLora]) -> dict[str, Any]:
     values: dict[str, Any] = {"model": config.checkpoint.path, "tokenizer": config.tokenizer_path}
     if config.checkpoint.task == "generate":
         values |= {

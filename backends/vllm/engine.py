@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""The seam, on vLLM's `AsyncLLM`."""
+"""Implements `Engine` on vLLM's `AsyncLLM`."""
 
 import asyncio
 import itertools
@@ -40,7 +40,7 @@ from ...common.errors import (
 )
 from ..shared.grammar import GrammarChecker, dead_end
 from ..shared.logprobs import read_logprobs
-from ..shared.lora import stage_adapters
+from ..shared.lora import stage_loras
 from ..shared.tensors import from_torch
 from .arguments import build_args, read_user_args
 from .environment import prepare_environment
@@ -61,7 +61,7 @@ STATS_INTERVAL = 10.0
 
 async def start(config: ModelConfig) -> Engine:
     user_args = read_user_args(config)
-    adapters = stage_adapters(config)
+    adapters = stage_loras(config)
     prepare_environment(config)
     failures = FailureLog(config.scratch_dir or tempfile.mkdtemp(), user_args.get("log_level"))
     loras = {
@@ -169,7 +169,7 @@ class VllmEngine(Engine):
     async def _begin(
         self, request: GenerateRequest, *, resend: bool = False
     ) -> tuple[RequestOutput, AsyncGenerator[RequestOutput, None]]:
-        """The request's first output, and the rest."""
+        """Submit the request. Returns its first output and a generator of the later ones."""
         prompt, length = await render(self._llm, request, resend=resend)
         max_tokens = clamp_max_tokens(request.sampling.max_tokens, length, self.info.context_length)
         params = sampling_params(request, max_tokens, self._grammars.stop_token_ids(request))

@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""A request's prompt as vLLM's engine input, with media placeholders expanded."""
+"""Translates a request's prompt into vLLM's engine input, and expands media placeholders."""
 
 from collections import defaultdict
 from typing import Any
@@ -24,7 +24,11 @@ def input_features(llm: AsyncLLM) -> set[Feature]:
 
 
 async def render(llm: AsyncLLM, request: GenerateRequest, *, resend: bool) -> tuple[Any, int]:
-    """The input and its length. `resend` includes media that the engine is thought to hold."""
+    """Return vLLM's input and its length in tokens.
+
+    vLLM leaves out media that it believes its engine core has cached. `resend` includes them
+    anyway.
+    """
     if request.embeddings is not None:
         embeddings = to_torch(request.embeddings).to(llm.model_config.dtype)
         return embeds_input(embeddings), len(embeddings)

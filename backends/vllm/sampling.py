@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""A request's sampling as vLLM's `SamplingParams`."""
+"""Translates a request's sampling settings into vLLM's `SamplingParams`."""
 
 import vllm.envs as envs
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams

@@ -1,1 +1,1 @@
-"""From what a user wrote about a model to what an engine needs to load it."""
+"""Turns what a user wrote about a model into the configuration that an engine loads it with."""

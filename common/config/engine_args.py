@@ -1,4 +1,4 @@
-"""Decides what becomes of an argument that is not one of the common settings."""
+"""Passes an engine-specific argument to the engine, or warns of it, or refuses it."""
 
 import difflib
 import logging
@@ -13,11 +13,11 @@ from .schema import ModelConfig, Options, Settings
 log = logging.getLogger(__name__)
 
 NEAR = 0.8
-"""How alike two names must be for one to pass as a slip for the other: four letters in five."""
+"""The similarity at which one name counts as a misspelling of another: four letters in five."""
 
 
 def select_engine_args(config: ModelConfig, accepted: Collection[str]) -> dict[str, Any]:
-    """The arguments that the running engine takes. Each other one warns or fails the load."""
+    """Return the model's arguments that are in `accepted`. Any other warns or fails the load."""
     selected: dict[str, Any] = {}
     for key, value in config.engine_args.items():
         owners = [name for name, entry in ENGINE_TABLE.items() if key in entry.tuning_keys.split()]

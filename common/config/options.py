@@ -1,4 +1,4 @@
-"""Merges a model's layers of settings and sorts each key to its reader."""
+"""Merges a model's settings from all sources, and splits them into the core's and the engine's."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -63,7 +63,7 @@ class ParsedOptions:
 
 
 def parse_options(spec: ModelSpec, defaults: Mapping[str, Any], limits: Limits) -> ParsedOptions:
-    """From weakest to strongest: `defaults`, typed fields, `Options`, `EngineArgs`."""
+    """Merge the sources. Each overrides the last: `defaults`, fields, `Options`, `EngineArgs`."""
     entries = [split_option(option) for option in spec.options if option.strip()]
     flags = [(key, value) for key, value, is_flag in entries if is_flag]
     listed = [(key, value) for key, value, _ in entries]
@@ -128,7 +128,7 @@ def _snake_case(key: str) -> str:
 
 
 def _canonical(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """One spelling for each setting, so that the last value wins across spellings too."""
+    """Rename synonyms to the canonical key, so that the last value wins in any spelling."""
     merged: dict[str, Any] = {}
     for spelling, value in pairs:
         key = _snake_case(spelling)

@@ -12,14 +12,14 @@ from .checkpoint import check_type, read_checkpoint
 from .hub import locate
 from .media_limits import check_media_limits
 from .options import parse_options, read_engine_args
-from .schema import Adapter, Checkpoint, ModelConfig, ModelSpec, Options, Settings
+from .schema import Checkpoint, LoraAdapter, ModelConfig, ModelSpec, Options, Settings
 
 DEFAULTS_VARIABLE = "ENGINEBAY_ENGINE_ARGS"
 LOCALAI_DEFAULT_CONTEXT = 4096
 
 
 def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfig:
-    """With `weights` off, only the small files of a hub model are fetched."""
+    """Locate and read the checkpoint. With `weights` off, only its small files are downloaded."""
     if not (spec.model or spec.model_file):
         raise LoadError("no model was named; set parameters.model to a folder or a hub id")
     check_type(spec.type)
@@ -77,7 +77,7 @@ def _source(spec: ModelSpec) -> str:
 
 
 def _with_context(settings: Settings, context_size: int, window: int | None) -> Settings:
-    """Apply `context_size`, unless it is LocalAI's default, which cannot be told from unset."""
+    """Apply LocalAI's `context_size`, except the default that LocalAI sends when it is unset."""
     if settings.max_model_len or context_size <= 0 or context_size == LOCALAI_DEFAULT_CONTEXT:
         return settings
     return replace(settings, max_model_len=min(context_size, window or context_size))
@@ -96,7 +96,7 @@ def _with_template_text(options: Options, models_dir: str) -> Options:
     return replace(options, chat_template=text)
 
 
-def _locate_adapters(spec: ModelSpec, weights: bool) -> tuple[Adapter, ...]:
+def _locate_adapters(spec: ModelSpec, weights: bool) -> tuple[LoraAdapter, ...]:
     names = [adapter.name for adapter in spec.adapters]
     if len(set(names)) < len(names):
         raise LoadError(f"two LoRA adapters share a name, among {names}; rename one folder")

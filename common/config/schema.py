@@ -16,28 +16,28 @@ ALL_ADAPTERS = "*"
 """The adapter name that stands for all of a model's LoRA adapters, summed."""
 
 
-class Adapter(Struct, frozen=True):
+class LoraAdapter(Struct, frozen=True):
     name: str
     path: str
     scale: float = 1.0
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
-    """What LoadModel, a YAML file or the command line said."""
+    """A model as the user described it, in LoadModel, a YAML file or on the command line."""
 
     model: str
     """A folder or a hub id; also the model's identity."""
     model_file: str = ""
     """Where LocalAI would keep the model; used if it exists."""
     models_dir: str = ""
-    """What relative paths are relative to."""
+    """The folder that relative paths start from."""
     name: str = ""
     """What HTTP and router clients call the model; `model` if empty."""
     type: str = ""
     context_size: int = 0
-    adapters: tuple[Adapter, ...] = ()
+    adapters: tuple[LoraAdapter, ...] = ()
     fields: dict[str, Any] = {}
-    """The typed fields that were set, by their names as settings."""
+    """The typed fields of `ModelOptions` that were set, under their names in `Settings`."""
     options: tuple[str, ...] = ()
     engine_args: dict[str, Any] = {}
     sampling_defaults: dict[str, Any] = {}
@@ -45,7 +45,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """What engines have in common. An adapter translates these; None is the engine's default."""
+    """The settings that engines share. Each adapter translates them; None is its default."""
 
     max_model_len: Count | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
@@ -78,7 +78,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 
 class Options(Struct, frozen=True, kw_only=True):
-    """What the core itself reads, the same on every engine."""
+    """The options that the core reads itself, so they work alike on every engine."""
 
     task: Task | None = None
     revision: str | None = None
@@ -108,7 +108,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
-    """The checkpoint's sentence-transformers pipeline: what goes on around the model."""
+    """How the checkpoint's sentence-transformers pipeline prepares input and pools the output."""
 
     mode: PoolingMode = "mean"
     normalize: bool = False
@@ -116,7 +116,7 @@ class Pooling(Struct, frozen=True, kw_only=True):
     """Whether its sentence-transformers pipeline has more, such as a dense layer."""
     max_length: int | None = None
     prompt: str = ""
-    """Goes before each text, or before the query of each pair."""
+    """Text that is put before each input, or before the query of each pair."""
     lower_case: bool = False
     truncate_dim: int | None = None
     activation: str | None = None
@@ -155,11 +155,14 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     options: Options = Options()
     limits: Limits = Limits()
     sampling_defaults: dict[str, Any] = {}
-    """The spec's over the checkpoint's, or none if the option turns them off."""
-    adapters: tuple[Adapter, ...] = ()
+    """The checkpoint's sampling defaults, overridden by the YAML's. Empty if turned off."""
+    adapters: tuple[LoraAdapter, ...] = ()
     engine_args: dict[str, Any] = {}
-    """Everything else. An adapter reads it through `select_engine_args`."""
+    """The engine-specific arguments. An adapter reads them through `select_engine_args`."""
     optional_args: frozenset[str] = frozenset()
-    """The keys of `engine_args` that came as `key:value`, which LocalAI also uses for itself."""
+    """The keys of `engine_args` that came as `key:value` options.
+
+    LocalAI keeps options of its own in that list, so an unknown one only warns.
+    """
     scratch_dir: str = ""
     """A folder for the engine's files, removed when its process ends."""

@@ -1,4 +1,4 @@
-"""The seam between the core and an engine: token ids in, token ids out.
+"""The interface between the core and an engine: token ids in, token ids out.
 
 These structs cross a process boundary, so they hold plain data. The core has validated every id,
 range and feature in a request before an engine sees it.

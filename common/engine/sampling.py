@@ -29,7 +29,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     banned_sequences: tuple[tuple[int, ...], ...] = ()
     seed: int | None = None
     stop_token_ids: tuple[int, ...] = ()
-    """The whole set: an engine adds no end-of-sequence id of its own."""
+    """All the ids that end the request. An engine adds no end-of-sequence id of its own."""
     logprobs: int | None = None
     """How many alternatives to report; 0 reports the chosen token alone."""
     prompt_logprobs: int | None = None

@@ -18,17 +18,17 @@ class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
 
 class PromptInfo(Struct, frozen=True, array_like=True, gc=False):
     num_tokens: int
-    """After media placeholders were expanded."""
+    """The prompt's length after media placeholders were expanded."""
     num_cached_tokens: int = 0
     logprobs: list[TokenLogprob] | None = None
     """One for each position from `prompt_logprobs_start` on."""
 
 
 class Step(Struct, frozen=True, array_like=True, gc=False):
-    """What a request gained since its last step. An empty step only shows that work goes on."""
+    """The new tokens of a request. A step without tokens shows that the engine is still alive."""
 
     token_ids: list[int]
-    """A stop token, if one ended the request, is the last of these."""
+    """If a stop token ended the request, it is included as the last of these ids."""
     logprobs: list[TokenLogprob] | None = None
     prompt: PromptInfo | None = None
     """Set once, no later than the first token."""

@@ -1,4 +1,4 @@
-"""The seam of a vision encoder: pictures in, rows of input embeddings out."""
+"""The requests and results of a vision encoder: images in, input embeddings out."""
 
 from msgspec import Struct
 

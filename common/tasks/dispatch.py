@@ -1,4 +1,4 @@
-"""How a task calls the engine."""
+"""Admits a task's request, and calls the engine for it with bounded concurrency."""
 
 import asyncio
 import secrets

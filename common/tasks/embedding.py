@@ -1,4 +1,4 @@
-"""One text, or its ids, to one vector or to one for each token."""
+"""Embeds a text or a list of token ids, as one vector or as a vector for each token."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ class Embedding:
 
 
 async def embed(model: Model, input: str | list[int], *, per_token: bool = False) -> Embedding:
-    """Text gains special tokens and is cut to fit. Ids are taken as they are, and must fit."""
+    """Embed one input. Text gets special tokens and is truncated; ids are used as they are."""
     (embedding,) = await embed_all(model, [input], per_token=per_token)
     return embedding
 

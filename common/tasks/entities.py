@@ -22,13 +22,13 @@ class Entity:
     group: str
     start: int
     end: int
-    """Half-open, in UTF-8 bytes."""
+    """The entity's range in the text, in UTF-8 bytes, with the end excluded."""
     score: float
     text: str
 
 
 @dataclass(frozen=True, slots=True)
-class Tagged:
+class LabeledWindow:
     """The likeliest label of each token from `start` on, with its probability."""
 
     start: int
@@ -45,13 +45,13 @@ async def find_entities(model: Model, text: str, threshold: float = 0.0) -> list
         frame, token_ids, spans = await asyncio.to_thread(_tokenize, model, text)
         room, first = frame.room(max_length(model)), frame.slots[0].start
 
-        async def tag(start: int) -> Tagged:
+        async def tag(start: int) -> LabeledWindow:
             window = token_ids[start : start + room].tolist()
             request = frame.fill(Feature.CLASSIFY_TOKENS, window)
             logits = (await pool(model, request)).to_numpy()[first : first + len(window)]
             record.prompt = PromptInfo(record.prompt.num_tokens + len(request.token_ids))
             best = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
-            return Tagged(start, logits.argmax(axis=1), best)
+            return LabeledWindow(start, logits.argmax(axis=1), best)
 
         windows = await map_bounded(tag, window_starts(len(token_ids), room))
         names: dict[str, str] = model.config.checkpoint.hf_config.get("id2label") or {}
@@ -67,7 +67,7 @@ def window_starts(num_tokens: int, room: int) -> range:
 
 
 def read_entities(
-    text: str, spans: np.ndarray, windows: Sequence[Tagged], names: dict[int, str]
+    text: str, spans: np.ndarray, windows: Sequence[LabeledWindow], names: dict[int, str]
 ) -> list[Entity]:
     """`spans` holds each token's start and end in characters."""
     labels, scores = _stitch(windows, len(spans))
@@ -95,10 +95,10 @@ def _tokenize(model: Model, text: str) -> tuple[Frame, np.ndarray, np.ndarray]:
     return Frame.probe(hf, 1), np.concatenate(token_ids), np.concatenate(spans)
 
 
-def _stitch(windows: Sequence[Tagged], num_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+def _stitch(windows: Sequence[LabeledWindow], num_tokens: int) -> tuple[np.ndarray, np.ndarray]:
     """One label and score for each token.
 
-    Two windows meet at a token on which they agree, so that the seam splits no entity, and as near
+    Two windows meet at a token on which they agree, so that the join splits no entity, and as near
     as may be to the middle of their overlap, where both have context on each side.
     """
     labels, scores = np.empty(num_tokens, int), np.empty(num_tokens, np.float32)
@@ -107,15 +107,15 @@ def _stitch(windows: Sequence[Tagged], num_tokens: int) -> tuple[np.ndarray, np.
         earlier = labels[window.start : end]
         later = window.labels[: len(earlier)]
         off_centre = abs(np.arange(len(earlier)) - len(earlier) // 2)
-        seam = np.lexsort((off_centre, earlier != later))[0] if len(earlier) else 0
+        join = np.lexsort((off_centre, earlier != later))[0] if len(earlier) else 0
         end = window.start + len(window.labels)
-        labels[window.start + seam : end] = window.labels[seam:]
-        scores[window.start + seam : end] = window.scores[seam:]
+        labels[window.start + join : end] = window.labels[join:]
+        scores[window.start + join : end] = window.scores[join:]
     return labels, scores
 
 
 def _runs(tags: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """A run goes on while tokens keep its type and none is marked as a beginning."""
+    """Group tokens into entities. One ends where the type changes or a B- label begins the next."""
     first, kind = 0, None
     for index, tag in enumerate(tags):
         previous, kind = kind, tag[2:] if tag.startswith(("B-", "I-")) else tag

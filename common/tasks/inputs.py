@@ -22,7 +22,7 @@ class Frame:
     token_ids: list[int]
     segment_ids: list[int] | None
     slots: list[slice]
-    """The part of this sample that each text replaces."""
+    """The ranges of this sample's ids that the real texts replace."""
 
     @classmethod
     def probe(cls, hf: Any, num_texts: int) -> Self:
@@ -60,7 +60,7 @@ def max_length(model: Model) -> int:
 
 
 def encode_to_cut(model: Model, text: str, room: int) -> list[int]:
-    """The ids of `text`; of a huge one, only so many that `cut` to `room` gives the same."""
+    """Tokenize `text`. Of a huge text, only the part that can survive `cut` to `room` is read."""
     model.config.limits.check("max_text_chars", len(text), "characters")
     hf = model.tokenizer.hf
     if model.config.checkpoint.pooling.lower_case:

@@ -33,7 +33,7 @@ class Ranking:
     results: list[Ranked]
     """Best first; equal scores keep their order."""
     num_tokens: int
-    """Of all pairs, whether or not they are among the results."""
+    """The tokens of all pairs, including those that `top_n` left out."""
 
 
 async def rerank(model: Model, query: str, documents: Sequence[str], top_n: int = 0) -> Ranking:
@@ -71,7 +71,7 @@ async def rank(model: Model, query: str, documents: Sequence[str], top_n: int = 
 
 
 def share_room(first: int, second: int, room: int) -> tuple[int, int]:
-    """How much of two texts to keep: the longer is cut first, and gets the odd token."""
+    """How many tokens of each text to keep. The longer is cut first, and gets any odd token."""
     if first > second:
         second, first = share_room(second, first, room)
         return first, second
@@ -92,7 +92,7 @@ class _Pairs:
         self._query = encode_to_cut(model, prompt + query, self._room)
 
     def encode(self, document: str) -> tuple[PoolRequest, bool]:
-        """The pair, and whether it was cut."""
+        """Return the pair's request, and whether a text was truncated."""
         model, query = self._model, self._query
         token_ids = encode_to_cut(model, document, self._room)
         first, second = share_room(len(query), len(token_ids), self._room)

@@ -1,4 +1,4 @@
-"""How likely a language model finds each of several continuations of one prompt."""
+"""Scores candidate continuations of one prompt by their log-probability under the model."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ from .dispatch import admit, map_bounded
 @dataclass(frozen=True, slots=True)
 class Score:
     tokens: list[TokenLogprob]
-    """From the first token that differs from the prompt's own."""
+    """The candidate's tokens, from the first that differs from the prompt's own tokenization."""
 
     @property
     def logprob(self) -> float:

@@ -88,7 +88,7 @@ class Delta(msgspec.Struct, gc=False):
     tool_calls: list[msgspec.Raw] | None = None
 
 
-class Choice(msgspec.Struct, gc=False):
+class StreamedChoice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: Delta | None = None
     finish_reason: str | None = None
@@ -105,8 +105,8 @@ class Usage(msgspec.Struct, gc=False):
     completion_tokens: int = 0
 
 
-class Chunk(msgspec.Struct, gc=False):
-    choices: list[Choice] = []
+class StreamedEvent(msgspec.Struct, gc=False):
+    choices: list[StreamedChoice] = []
     usage: Usage | None = None
     error: Any = None
 
@@ -116,7 +116,7 @@ class HttpClient:
         self._session = session
         self._url = url
         self._model = model
-        self._decode = msgspec.json.Decoder(Chunk).decode
+        self._decode = msgspec.json.Decoder(StreamedEvent).decode
 
     async def run(self, job: Job, trace: Trace) -> None:
         path, body = to_body(job)

@@ -23,7 +23,7 @@ class Trace:
 
     started_at: float
     arrivals: list[float] = field(default_factory=list)
-    """Of each message that held output."""
+    """The arrival time of each message that held output."""
     ended_at: float = 0.0
     num_tokens: int = 0
     num_prompt_tokens: int = 0
@@ -43,7 +43,7 @@ class Run:
     traces: list[Trace]
     seconds: float
     cpu_seconds: float | None = None
-    """The server's."""
+    """The CPU time that the server used during the run."""
 
 
 async def run_load(

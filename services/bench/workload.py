@@ -1,4 +1,4 @@
-"""Seeded requests, in no protocol's terms."""
+"""Generates the seeded requests of a benchmark, independently of the protocol."""
 
 import random
 from dataclasses import dataclass

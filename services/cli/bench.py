@@ -128,7 +128,7 @@ def _pair_pids(pids: list[int], num_targets: int) -> list[int | None]:
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:
-    """Before the run, which may be long."""
+    """Check that the output files can be written before the run starts, as it may be long."""
     for path in (json, plot):
         if path and not path.parent.is_dir():
             fail(f"cannot write {path}: its folder does not exist")

@@ -1,1 +1,1 @@
-"""Our own completion service, for what LocalAI's schema cannot carry: ids and embeddings in."""
+"""Enginebay's own gRPC completion service. It takes token ids and input embeddings as prompts."""

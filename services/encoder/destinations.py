@@ -1,4 +1,4 @@
-"""Where an encoder may send embeddings. Its callers name the address, and are not trusted to."""
+"""The allowlist of addresses that an encoder may send to, since untrusted callers name them."""
 
 import ipaddress
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Images to embeddings, through a cache and in batches."""
+"""Turns images into embeddings, with a cache and with batching across requests."""
 
 import asyncio
 import hashlib
@@ -22,7 +22,7 @@ Outcome = ImageEmbedding | EnginebayError
 
 
 class EmbeddingCache:
-    """By the hash of an image's file. The least recently used leave first."""
+    """An LRU cache of embeddings, keyed by the hash of the image's file."""
 
     def __init__(self, max_bytes: int) -> None:
         self._room = max_bytes
@@ -44,7 +44,7 @@ class EmbeddingCache:
 
 
 @dataclass(slots=True)
-class Job:
+class PendingImage:
     digest: bytes
     pixels: Tensor
     outcome: asyncio.Future[Outcome]
@@ -52,14 +52,14 @@ class Job:
 
 
 class Embedder:
-    """A batch is what arrived while the last one ran, so no image is delayed to fill one."""
+    """Batches the images that arrive while the last batch runs. It never waits for more."""
 
     def __init__(self, config: ModelConfig, engine: Engine) -> None:
         self._config = config
         self._engine = engine
         self._cache = EmbeddingCache(config.options.encoder_cache_bytes)
-        self._jobs: dict[bytes, Job] = {}
-        """Queued or running, oldest first. Requests with the same image share its job."""
+        self._jobs: dict[bytes, PendingImage] = {}
+        """The queued and running images, oldest first. Requests for the same image share one."""
         self._worker: asyncio.Task[None] | None = None
 
     async def embed(self, items: Sequence[str]) -> tuple[list[ImageEmbedding], int]:
@@ -99,8 +99,8 @@ class Embedder:
             for job in jobs:
                 job.num_waiting -= 1
 
-    def _join(self, digest: bytes, pixels: Tensor) -> Job:
-        job = self._jobs.get(digest) or Job(digest, pixels, asyncio.Future())
+    def _join(self, digest: bytes, pixels: Tensor) -> PendingImage:
+        job = self._jobs.get(digest) or PendingImage(digest, pixels, asyncio.Future())
         job.num_waiting += 1
         if hit := self._cache.get(digest):  # It arrived while this copy was being decoded.
             job.outcome.set_result(hit)
@@ -115,7 +115,7 @@ class Embedder:
                 return
             await self._run(list(self._jobs.values())[: self._config.options.encoder_batch_size])
 
-    async def _run(self, batch: list[Job]) -> None:
+    async def _run(self, batch: list[PendingImage]) -> None:
         log.debug("encoding a batch", extra={"fields": {"images": len(batch)}})
         outcomes: Sequence[Outcome]
         try:

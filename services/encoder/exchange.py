@@ -1,7 +1,7 @@
-"""Where a request's embeddings meet the prefill ranks that want them, in either order.
+"""Matches a request's embeddings with the prefill ranks that want them.
 
-No call waits for the other side. The one that comes second does the sending, so a failure to
-send always has a caller to go to.
+Either may arrive first, and no call waits for the other side. The call that comes second does the
+sending, so a failure to send can always be reported to a caller.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ class Expired(EnginebayError):
 class Meeting:
     results: dict[Part, Frames] = field(default_factory=dict)
     receivers: Counter[Destination] = field(default_factory=Counter)
-    """How often each has registered: once for each part that its prefill sends here."""
+    """How often each rank has registered: once for each part that its prefill sends here."""
     num_receivers: int | None = None
     num_encoding: int = 0
     timer: asyncio.TimerHandle | None = None
@@ -49,7 +49,7 @@ class Meeting:
 
 
 class Exchange:
-    """Its methods return the messages that have become due."""
+    """The open requests. Each method returns the messages that are now ready to be sent."""
 
     def __init__(self, config: ModelConfig, pusher: Pusher) -> None:
         self._options = config.options
@@ -60,7 +60,7 @@ class Exchange:
 
     @contextmanager
     def encoding(self, req_id: str) -> Iterator[None]:
-        """The block in which to `offer`. Meanwhile the request does not expire."""
+        """Keep the request from expiring while it is encoded. Call `offer` inside this block."""
         meeting = self._open(req_id)
         meeting.num_encoding += 1
         try:
@@ -119,7 +119,7 @@ class Exchange:
         return self._meetings[req_id]
 
     def _settle(self, req_id: str) -> None:
-        """Forget the request if it is over, or else start its clock anew."""
+        """Forget the request if it is finished, or else restart its expiry timer."""
         meeting = self._meetings[req_id]
         if meeting.timer:
             meeting.timer.cancel()

@@ -64,7 +64,7 @@ def _header(part: Part, given: dict[str, bytes], options: Options) -> bytes:
 
 
 def _value(value: object) -> bytes:
-    """The opcodes that push plain data: its pickle, less the opening and the end."""
+    """The pickle opcodes that push plain data, without the protocol header and the STOP."""
     return pickle.dumps(value, PROTOCOL)[2:-1]
 
 

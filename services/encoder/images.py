@@ -19,7 +19,7 @@ URL_SCHEMES = ("http", "https")
 
 
 def read_item(item: str, label: str, config: ModelConfig, max_bytes: int) -> bytes:
-    """Inline data, or a file or URL below one of `encoder_image_sources`."""
+    """Read an item: inline data, or a file or URL below one of `encoder_image_sources`."""
     sources = config.options.encoder_image_sources.replace(",", " ").split()
     try:
         if len(item) <= MAX_LOCATION_CHARS:

@@ -27,14 +27,14 @@ class Pusher:
         self._background: set[asyncio.Task[None]] = set()
 
     async def push(self, messages: Iterable[tuple[Destination, Frames]]) -> None:
-        """One destination that fails keeps no other from its message."""
+        """Send each message. A destination that fails does not hold up the others."""
         pushes = (self._push(destination, frames) for destination, frames in messages)
         for error in await asyncio.gather(*pushes, return_exceptions=True):
             if error:
                 raise error
 
     def push_later(self, messages: Iterable[tuple[Destination, Frames]]) -> None:
-        """For news of an error, which must not wait on a destination that may be gone."""
+        """Send in the background. An error report must not wait on a lost destination."""
         task = asyncio.create_task(self._push_or_log(list(messages)))
         self._background.add(task)
         task.add_done_callback(self._background.discard)

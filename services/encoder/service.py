@@ -54,7 +54,7 @@ class EncoderServicer:
         self._stations = WeakKeyDictionary["Model", Station]()
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeResponse:
-        """With ports, push the result there. Without, keep it for whoever claims it."""
+        """Encode the images. Push the result to the given ports, or keep it until it is claimed."""
         model, station = self._find_station(request.req_id)
         part = _read_part(request)
         if request.embedding_port:

@@ -1,4 +1,4 @@
-"""The other end of the contract: spawns and drives a backend as LocalAI does."""
+"""Spawns a backend and calls it over gRPC, as LocalAI does. This module is public API."""
 
 import contextlib
 import os
@@ -47,7 +47,7 @@ class BackendClient:
         self.channel.close()
 
     def call(self, method: str, request: Any = None, **kwargs: Any) -> Any:
-        """The reply, or the stream of replies. Methods that take nothing need no `request`."""
+        """Call an RPC by name, and return its reply or stream. `request` is empty by default."""
         if request is None:
             request = getattr(pb, SERVICE.methods_by_name[method].input_type.name)()
         return getattr(self._stub, method)(request, metadata=self.metadata, **kwargs)
@@ -58,7 +58,7 @@ class BackendClient:
             raise BackendError(result.message)
 
     def wait_until_loaded(self) -> None:
-        """For a backend that was started with a model. It exits if the load fails."""
+        """Wait for the model of a backend that was started with `--model` or `--config`."""
         request = health_pb2.HealthCheckRequest(service=MODEL)
         health: Any = health_pb2_grpc.HealthStub(self.channel)
         with contextlib.suppress(grpc.RpcError):

@@ -1,11 +1,11 @@
-"""`ModelOptions` to a `ModelSpec`."""
+"""Translates LocalAI's `ModelOptions` into a `ModelSpec`."""
 
 import logging
 from pathlib import PurePath
 from typing import Any
 
 from ...common.config.options import read_engine_args
-from ...common.config.schema import Adapter, ModelSpec
+from ...common.config.schema import LoraAdapter, ModelSpec
 from ...common.errors import LoadError
 from .backend_pb2 import ModelOptions
 
@@ -68,7 +68,7 @@ def read_model_options(options: ModelOptions) -> ModelSpec:
     )
 
 
-def _read_adapters(options: ModelOptions) -> tuple[Adapter, ...]:
+def _read_adapters(options: ModelOptions) -> tuple[LoraAdapter, ...]:
     paths = list(options.LoraAdapters)
     scales = list(options.LoraScales) or [1.0] * len(paths)
     if len(scales) != len(paths):
@@ -80,4 +80,4 @@ def _read_adapters(options: ModelOptions) -> tuple[Adapter, ...]:
         paths.insert(0, options.LoraAdapter)
         scales.insert(0, options.LoraScale or 1.0)
     pairs = zip(paths, scales, strict=True)
-    return tuple(Adapter(PurePath(path).name, path, scale) for path, scale in pairs)
+    return tuple(LoraAdapter(PurePath(path).name, path, scale) for path, scale in pairs)

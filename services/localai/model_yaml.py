@@ -1,4 +1,4 @@
-"""LocalAI's model YAML to a `ModelSpec`, by way of the `ModelOptions` that LocalAI would send."""
+"""Reads LocalAI's model YAML into a `ModelSpec`, through the `ModelOptions` that it would send."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""`PredictOptions` to a `Request`, with the meaning that LocalAI gives each field."""
+"""Translates `PredictOptions` into a `Request`, with the meaning that LocalAI gives each field."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -121,7 +121,7 @@ class Value:
         return int(value)
 
     def json(self) -> Any:
-        """For a field of no fixed type."""
+        """The value as JSON data, for a field that has no fixed type, such as `engine_args`."""
         if self.is_mapping:
             return {name: value.json() for name, value in self.mapping().items()}
         if self.is_list:
@@ -173,6 +173,9 @@ def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:
     index = min(mark.line if mark else 0, len(lines) - 1)
     if re.match(rb" *\t", lines[index]):
         return f"{path}, line {index + 1}: YAML cannot be indented with tabs; use spaces"
+    if "\xa0".encode() in b"".join(lines[max(index - 1, 0) : index + 1]):
+        where = f"{path}, line {index + 1}"
+        return f"{where}: a no-break space (U+00A0) is here or just above; retype it as a space"
     return (
         f"{path}, line {index + 1}: this is not valid YAML ({error.problem}); check the "
         "indentation, the quotes and the space after each colon, here and on the line above"

@@ -1,4 +1,4 @@
-"""One `Generate` call: the core's outputs as chunks, and one `complete` for each sequence."""
+"""Serves one `Generate` call: a chunk for each output, and a `complete` for each sequence."""
 
 import asyncio
 from collections import defaultdict
@@ -23,7 +23,7 @@ class Aborted(EnginebayError):
 
 
 class Generation:
-    """It runs in a task of its own, so that Abort frees the engine even while a write is stuck."""
+    """Generates in a task of its own, so that Abort frees the engine even if a write is stuck."""
 
     def __init__(self, message: pb.GenerateRequest, model: "Model") -> None:
         self._message = message

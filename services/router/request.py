@@ -1,4 +1,4 @@
-"""A `GenerateRequest` as the core's `Request`. It tokenizes, so it runs off the event loop."""
+"""Translates smg's `GenerateRequest` into a `Request`. It tokenizes, so it runs off the loop."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -135,7 +135,7 @@ def _read_bias(bias: Sequence[float], vocab_size: int) -> dict[int, float]:
 
 
 def _spell_bad_words(words: Sequence[str], model: "Model") -> list[tuple[int, ...]]:
-    """Each word's ids, and also those that it has after a space, where a space is no token."""
+    """The ids of each bad word, also in the form that it takes after a space."""
     model.config.limits.check("max_stop_strings", len(words), "bad strings")
     model.config.limits.check("max_text_chars", sum(map(len, words)), "characters of bad strings")
     spellings = []

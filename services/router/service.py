@@ -27,7 +27,7 @@ CHUNK_BYTES = 1 << 19
 FEATURE_NAMES = {Feature.GRAMMAR: "guided_decoding"}
 
 
-class Unavailable(EnginebayError):
+class NoModel(EnginebayError):
     grpc_status = "UNAVAILABLE"
 
 
@@ -39,7 +39,7 @@ class RouterServicer:
     def __init__(self, host: ModelHost) -> None:
         self._host = host
         self._generations: dict[Generation, str] = {}
-        """With their request ids, which callers choose and so may repeat."""
+        """The open generations and their request ids. Callers choose those, and may repeat one."""
 
     async def Generate(
         self, request: pb.GenerateRequest, context: Any
@@ -80,7 +80,7 @@ class RouterServicer:
         try:
             with self._model():
                 return pb.HealthCheckResponse(status="OK")
-        except (Unavailable, EngineDead) as error:
+        except (NoModel, EngineDead) as error:
             # smg registers a worker at its first answer of any kind, and asks for the model's name
             # only then. So there must be no answer until there is a name.
             if self._host.is_loading:
@@ -142,4 +142,4 @@ class RouterServicer:
         try:
             yield self._host.model
         except (NotLoaded, Interrupted) as error:
-            raise Unavailable(str(error)) from None
+            raise NoModel(str(error)) from None

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ....common.config.schema import ModelConfig
 from ....common.errors import LoadError
-from ...shared.lora import stage_adapters
+from ...shared.lora import stage_loras
 from .. import private
 from ..kernels.cpu.library import Kernels, Unavailable
 from ..kernels.cpu.sparse_decode import SparseDecode
@@ -39,7 +39,7 @@ AUTO_CLASSES = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText", "Auto
 @torch.no_grad()
 def load_on_torch(config: ModelConfig, arguments: Arguments) -> tuple[TorchRunner, Capacity]:
     model = load_model(_auto_class(config), config)
-    adapters = Adapters(model, {name: each.read() for name, each in stage_adapters(config).items()})
+    adapters = Adapters(model, {name: each.read() for name, each in stage_loras(config).items()})
     kernels = _cpu_kernels(config, arguments, model)
     probe = Probe(model, adapters)
     if specs := probe.enable_paging(wanted_context(config)):

@@ -19,7 +19,7 @@ FREE_PADDING = 32
 
 
 def choose_batch(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list[int]:
-    """The oldest request, so that none starves, and those nearest to it in length."""
+    """Batch the oldest request, so that none starves, with those nearest to it in length."""
     nearest = sorted(range(1, len(lengths)), key=lambda index: abs(lengths[index] - lengths[0]))
     chosen, width, num_real = [0], lengths[0], lengths[0]
     for index in nearest[: max_rows - 1]:
@@ -32,7 +32,7 @@ def choose_batch(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list
 
 
 class Batcher:
-    """Nothing waits for a batch to fill: what arrives during one pass makes up the next."""
+    """Batches the requests that arrive during one forward pass. It never waits for more."""
 
     def __init__(self, forward: Forward, worker: Executor, max_tokens: int, max_rows: int) -> None:
         self._forward = forward

@@ -1,4 +1,4 @@
-"""A checkpoint with its head or its pooling, as one function from requests to results."""
+"""Runs a checkpoint's forward pass, and then its classification head or its pooling."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,7 +110,7 @@ class _Pipeline:
 
 @dataclass(frozen=True, slots=True)
 class _Complete:
-    """An auto class that refuses to make up weights: a random head would answer, wrongly."""
+    """Wraps an auto class to refuse missing weights, which transformers would fill at random."""
 
     auto_class: Any
 

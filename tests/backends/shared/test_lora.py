@@ -10,9 +10,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from enginebay.backends.shared.lora import WEIGHTS_FILE, stage_adapters
+from enginebay.backends.shared.lora import WEIGHTS_FILE, stage_loras
 from enginebay.common.config.resolve import resolve
-from enginebay.common.config.schema import ALL_ADAPTERS, Adapter, ModelSpec
+from enginebay.common.config.schema import ALL_ADAPTERS, LoraAdapter, ModelSpec
 from enginebay.common.errors import LoadError
 from tests.tiny_models import build_text_model
 
@@ -32,12 +32,12 @@ def train(folder, base, safe_serialization=True, **fields):
     torch.manual_seed(len(folder.name))
     model = get_peft_model(model, LoraConfig(**defaults | {"init_lora_weights": False} | fields))
     model.save_pretrained(folder, safe_serialization, save_embedding_layers=False)
-    return Adapter(folder.name, str(folder))
+    return LoraAdapter(folder.name, str(folder))
 
 
 def stage(base, scratch, *adapters):
     config = resolve(ModelSpec(model=base, adapters=adapters), "transformers")
-    return stage_adapters(replace(config, scratch_dir=str(scratch)))
+    return stage_loras(replace(config, scratch_dir=str(scratch)))
 
 
 def logits(base, *adapters):
@@ -56,7 +56,7 @@ def logits(base, *adapters):
 def assert_same(base, staged, *originals):
     expected = logits(base, *originals)
     assert (expected - logits(base)).abs().max() > 0.1
-    found = logits(base, Adapter("staged", staged.path))
+    found = logits(base, LoraAdapter("staged", staged.path))
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
 

@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 
 from enginebay.backends.shared.tensors import from_torch
-from enginebay.common.config.schema import Adapter
+from enginebay.common.config.schema import LoraAdapter
 from enginebay.common.engine import Feature, PoolRequest
 from enginebay.common.errors import InvalidRequest, LoadError, Unsupported
 from tests.backends.transformers.helpers import (
@@ -56,7 +56,7 @@ async def test_bad_input_embeddings_are_refused(load, tiny, rows):
 async def test_adapters_mix_in_one_batch(load, tiny, tmp_path, model_type, targets):
     base, prompt = tiny(model_type, torch.bfloat16), random_prompt(40)
     adapters = tuple(
-        Adapter(name, build_lora(tmp_path / name, base, seed=seed, targets=targets))
+        LoraAdapter(name, build_lora(tmp_path / name, base, seed=seed, targets=targets))
         for seed, name in enumerate("ab")
     )
     expected = {None: greedy(reference_model(base), prompt)}
@@ -73,7 +73,7 @@ async def test_adapters_mix_in_one_batch(load, tiny, tmp_path, model_type, targe
 
 
 async def test_another_models_adapter_fails_the_load(load, tiny, tmp_path):
-    adapter = Adapter("a", build_lora(tmp_path / "a", tiny("qwen3")))
+    adapter = LoraAdapter("a", build_lora(tmp_path / "a", tiny("qwen3")))
     with pytest.raises(LoadError, match="use the base model"):
         await load(tiny(), (adapter,))
 

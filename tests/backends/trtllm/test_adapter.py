@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from enginebay.backends import start_engine
 from enginebay.common.config.resolve import resolve
-from enginebay.common.config.schema import Adapter, ModelSpec
+from enginebay.common.config.schema import LoraAdapter, ModelSpec
 from enginebay.common.engine import Disaggregation, Feature, GenerateRequest, Media, Sampling
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import EngineDead, EngineError, InvalidRequest, LoadError, Unsupported
@@ -214,7 +214,7 @@ def write_adapter(folder, module):
     key = f"base_model.model.model.layers.0.{module}"
     factors = {f"{key}.lora_A.weight": torch.ones(2, 4), f"{key}.lora_B.weight": torch.ones(4, 2)}
     save_file(factors, folder / "adapter_model.safetensors")
-    return Adapter(folder.name, str(folder))
+    return LoraAdapter(folder.name, str(folder))
 
 
 async def test_lora(load, tmp_path):

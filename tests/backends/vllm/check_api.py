@@ -28,7 +28,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend
 
-from enginebay.backends.shared.lora import StagedAdapter
+from enginebay.backends.shared.lora import StagedLora
 from enginebay.backends.vllm import engine, pooling, prompts, sampling, scoring
 from enginebay.backends.vllm.arguments import build_args, read_user_args
 from enginebay.backends.vllm.environment import spans_nodes
@@ -171,10 +171,10 @@ def test_what_localai_sets_for_every_model_does_not_break_an_encoder():
 
 
 def test_a_lora_rank_is_rounded_up_to_one_that_vllm_takes():
-    args = arguments(adapters={"a": StagedAdapter("a", 4, ()), "b": StagedAdapter("b", 12, ())})
+    args = arguments(adapters={"a": StagedLora("a", 4, ()), "b": StagedLora("b", 12, ())})
     assert (args.enable_lora, args.max_lora_rank, args.max_loras) == (True, 16, 2)
     with pytest.raises(LoadError, match="rank"):
-        arguments(adapters={"a": StagedAdapter("a", 9999, ())})
+        arguments(adapters={"a": StagedLora("a", 9999, ())})
 
 
 def test_only_peers_elsewhere_lift_the_loopback_rule():

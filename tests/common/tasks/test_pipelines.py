@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer.modules import (
     Transformer,
 )
 
-from enginebay.common.config.schema import Adapter
+from enginebay.common.config.schema import LoraAdapter
 from enginebay.common.errors import EngineError, InvalidRequest, LoadError, Overloaded, Unsupported
 from enginebay.common.tasks.embedding import embed
 from enginebay.common.tasks.entities import find_entities
@@ -105,7 +105,7 @@ async def test_an_adapter_is_merged_in(tmp_path):
     lora = LoraConfig(r=2, target_modules=["query", "value"], init_lora_weights=False)
     get_peft_model(original[0].auto_model, lora).save_pretrained(tmp_path / "lora")
     assert not np.allclose(original.encode("Ab"), SentenceTransformer(base).encode("Ab"), atol=0.01)
-    await assert_embeds_as(base, original, adapters=(Adapter("lora", str(tmp_path / "lora")),))
+    await assert_embeds_as(base, original, adapters=(LoraAdapter("lora", str(tmp_path / "lora")),))
 
 
 async def assert_ranks_as_cross_encoder(folder):

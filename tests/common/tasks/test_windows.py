@@ -14,7 +14,12 @@ from enginebay.common.engine import Engine, EngineInfo, Feature
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.pipeline.codec import Codec
 from enginebay.common.pipeline.model import Model
-from enginebay.common.tasks.entities import Tagged, find_entities, read_entities, window_starts
+from enginebay.common.tasks.entities import (
+    LabeledWindow,
+    find_entities,
+    read_entities,
+    window_starts,
+)
 from enginebay.common.text import windows
 from tests.common.tasks.support import WINDOW, build
 
@@ -68,8 +73,8 @@ async def test_each_entity_is_found_whole_and_once(model, lengths):
 
 
 def test_windows_that_see_an_entity_differently_do_not_split_it():
-    first = Tagged(0, np.array([0, 0, 0, 0, 1, 2, 2, 0]), np.ones(8))
-    second = Tagged(2, np.array([0, 0, 0, 1, 2, 0, 0, 0]), np.ones(8))
+    first = LabeledWindow(0, np.array([0, 0, 0, 0, 1, 2, 2, 0]), np.ones(8))
+    second = LabeledWindow(2, np.array([0, 0, 0, 1, 2, 0, 0, 0]), np.ones(8))
     spans = np.array([(index, index + 1) for index in range(10)])
     assert len(read_entities("abcdefghij", spans, [first, second], LABELS)) == 1
 

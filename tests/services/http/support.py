@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from enginebay.common.config.schema import Adapter
+from enginebay.common.config.schema import LoraAdapter
 from enginebay.common.limits import Limits
 from enginebay.services.localai.client import free_address
 from tests.harness import run_server, wait_until
@@ -81,7 +81,9 @@ def read_body(body_type, **fields):
 
 def fake_model(**sampling_defaults):
     """All that reading a body needs of a model."""
-    config = SimpleNamespace(name="m", identity="org/m", adapters=[Adapter("pirate", "/pirate")])
+    config = SimpleNamespace(
+        name="m", identity="org/m", adapters=[LoraAdapter("pirate", "/pirate")]
+    )
     return SimpleNamespace(config=config, sampling_defaults=sampling_defaults)
 
 

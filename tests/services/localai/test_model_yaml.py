@@ -3,7 +3,7 @@ import codecs
 import pytest
 from msgspec.structs import replace
 
-from enginebay.common.config.schema import Adapter, ModelSpec
+from enginebay.common.config.schema import LoraAdapter, ModelSpec
 from enginebay.common.errors import LoadError
 from enginebay.services.localai.model_yaml import read_model_yaml
 
@@ -48,7 +48,7 @@ def test_a_file_reads_as_the_options_that_localai_would_send(read, tmp_path, cap
         models_dir=str(tmp_path),
         name="café",
         context_size=8192,
-        adapters=(Adapter("a", "loras/a", 1.0), Adapter("b", "loras/b", 0.5)),
+        adapters=(LoraAdapter("a", "loras/a", 1.0), LoraAdapter("b", "loras/b", 0.5)),
         fields={
             "gpu_memory_utilization": 0.8,
             "enforce_eager": True,
@@ -105,6 +105,7 @@ def test_what_only_localai_refuses_reads_the_same_with_a_warning(read, caplog, o
 WRONG = {
     "tab-indent": (SAMPLE.replace("  model", "\tmodel"), 4, "tabs"),
     "no-break-space": (SAMPLE.replace("  image", "\xa0\xa0image"), 9, "U+00A0"),
+    "no-break-after-colon": (SAMPLE.replace("size: ", "size:\xa0"), 5, "U+00A0"),
     "curly-quotes": (SAMPLE.replace("org/model", "“org/model”"), 4, "straight quotes"),
     "latin-1": (SAMPLE.encode("latin-1"), 1, "UTF-8"),
     "utf-16-unmarked": (MINIMAL.encode("utf-16-le"), 1, "UTF-8"),

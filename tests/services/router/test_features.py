@@ -10,7 +10,7 @@ from PIL import Image
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 from transformers import AutoModelForCausalLM
 
-from enginebay.common.config.schema import Adapter, ModelSpec
+from enginebay.common.config.schema import LoraAdapter, ModelSpec
 from enginebay.common.engine import Disaggregation, Sampling
 from enginebay.services.router.request import read_request
 from enginebay.services.router.service import SERVICE, add_router
@@ -123,7 +123,7 @@ async def test_disaggregated_params_reach_the_seam(worker):
 
 async def test_task_id_is_an_adapters_position(folder, tmp_path):
     paths = [tiny_models.build_lora(tmp_path / str(seed), folder, seed=seed) for seed in (0, 1)]
-    adapters = (Adapter("z", paths[0]), Adapter("a", paths[1]))
+    adapters = (LoraAdapter("z", paths[0]), LoraAdapter("a", paths[1]))
     async with serve_here(
         ModelSpec(model=folder, adapters=adapters), add_router, SERVICE
     ) as worker:
