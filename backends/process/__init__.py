@@ -1,5 +1,5 @@
-"""Runs an engine in a supervised child, behind the same seam.
+"""Runs an engine in a supervised child process, behind the same `Engine` interface.
 
-The front process never waits on an engine's imports or its hold on the GIL, an engine that
-replaces signal handlers reaches only the child, and killing one process group frees everything.
+The front process never waits on an engine's imports or its hold on the GIL, an engine that replaces
+signal handlers reaches only the child, and killing one process group frees everything.
 """
