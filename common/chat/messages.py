@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
+
+import msgspec
 
 from ..engine import Modality
 from ..errors import InvalidRequest
@@ -54,6 +57,25 @@ class Chat:
     messages: Sequence[Message]
     variables: Mapping[str, Any] = field(default_factory=dict[str, Any])
     """For the template, such as `enable_thinking`. They come from the client."""
+
+
+def joined_text_parts(parts: Sequence[str | MediaSlot]) -> list[str | MediaSlot]:
+    """The parts, with each run of text as one part."""
+    joined: list[str | MediaSlot] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        items = list(run)
+        joined += ["".join(map(str, items))] if is_text else items
+    return joined
+
+
+def decode_arguments(call: PastCall) -> dict[str, Any]:
+    if not isinstance(call.arguments, str):
+        return dict(call.arguments)
+    try:
+        return msgspec.json.decode(call.arguments.strip() or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        # The model wrote this once. It should see it again, and the conversation go on.
+        return {"input": call.arguments}
 
 
 def read_tools(value: Any, source: str) -> tuple[Tool, ...]:

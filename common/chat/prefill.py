@@ -37,13 +37,13 @@ def continue_message(
     opening = render(earlier, True) if earlier else ""
     row = reasoning and for_prompt(reasoning, opening)
     if row and (block := row.block_starting(last.text)):
-        prefill = last.text.lstrip()
+        thought = last.text.lstrip().removeprefix(block.open)
         if row.opened_by(opening):
-            prefill = prefill.removeprefix(block.open).lstrip()
-        return Rendered(opening + prefill, prefill)
-    if row and last.reasoning and not last.text:
+            return Rendered(opening + thought.lstrip(), thought.lstrip())
+        return Rendered(opening + block.open + thought, thought)
+    if row and row.blocks and last.reasoning and not last.text:
         opener = "" if row.opened_by(opening) else row.blocks[0].open
-        return Rendered(opening + opener + last.reasoning, opener + last.reasoning)
+        return Rendered(opening + opener + last.reasoning, last.reasoning)
     if opening and not last.text:
         return Rendered(opening)
     head = _up_to_mark(render([*earlier, replace(last, content=_END)], False))

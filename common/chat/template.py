@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..engine import Modality
 from ..errors import InvalidRequest
-from ..parsing import choose_formats
-from .history import TemplateTraits, write_history
+from ..parsing import Formats, choose_formats
+from ..parsing.formats import GENERAL
+from ..parsing.sample import Sample, best_fit
+from .history import write_conversation
 from .messages import Chat, Message, Tool
 from .prefill import Rendered, continue_message
-from .probe import probe_dialect, probe_placeholder, probe_shows_tools
+from .probe import probe_placeholder, probe_sample, probe_traits
 from .sandbox import GLOBAL_NAMES, compile_template
 from .source import ChatTemplateSource, read_template, split_template
+from .traits import TemplateTraits
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +28,21 @@ def find_template(folder: str, hf_tokenizer: Any) -> ChatTemplateSource | None:
 
 
 class ChatTemplate:
-    def __init__(self, source: ChatTemplateSource, special_tokens: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: ChatTemplateSource, special_tokens: Mapping[str, Any], **format_options: Any
+    ) -> None:
+        """`format_options` are those of `choose_formats`."""
         plain, self.source = split_template(source)
         """The template that handles tools, from which the output's formats are detected."""
         self._plain = compile_template(plain)
         self._with_tools = self._plain if plain is self.source else compile_template(self.source)
-        self._reasoning = choose_formats(self.source).reasoning
         self._special_tokens = special_tokens
         self._reserved = {"messages", "tools", *special_tokens, *GLOBAL_NAMES}
-        self._dialect = probe_dialect(self.source, self._render)
-        self._shows_tools = probe_shows_tools(self._render, self._dialect)
+        traits = probe_traits(self.source, self._render)
+        sample = probe_sample(self._render, traits)
+        self.formats = choose_formats(self.source, sample=sample, **format_options)
+        self._traits = replace(traits, tool_format=self.formats.tool or traits.tool_format)
+        self._traits_with_tools = _fitted_to_parser(self._traits, self.formats, sample)
 
     def render(self, chat: Chat, tools: Sequence[Tool] = ()) -> str:
         """The conversation, up to where the assistant's next turn begins."""
@@ -51,22 +60,37 @@ class ChatTemplate:
         variables = {k: v for k, v in chat.variables.items() if k not in self._reserved}
         if reserved := sorted(self._reserved & chat.variables.keys()):
             log.warning("a request may not set the template variables %s; left out", reserved)
-        if tools and not self._shows_tools:
-            log.warning("a request offered tools, but the chat template does not show them")
         if "enable_thinking" in variables:
             variables.setdefault("thinking", variables["enable_thinking"])  # DeepSeek, Kimi.
 
         def render(messages: Sequence[Message], opens_turn: bool) -> str:
             switch = {"add_generation_prompt": opens_turn}
-            return self._render(messages, tools, self._dialect, variables | switch)
+            return self._render_somehow(messages, tools, variables | switch)
 
         if _switch(variables, "continue_final_message", continue_final_message):
-            return continue_message(render, chat.messages, self._reasoning)
+            return continue_message(render, chat.messages, self.formats.reasoning)
         opens_turn = _switch(variables, "add_generation_prompt", add_generation_prompt)
         return Rendered(render(chat.messages, opens_turn))
 
     def placeholder(self, modality: Modality) -> str:
-        return probe_placeholder(self._render, self._dialect, modality)
+        return probe_placeholder(self._render, self._traits, modality)
+
+    def _render_somehow(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> str:
+        """Probes cannot foresee every refusal, so a refused request is retried in plainer forms."""
+        traits = self._traits_with_tools if tools else self._traits
+        full = replace(traits, needs_full_schemas=bool(tools))
+        plain = full.with_plain_history()
+        forms = [traits, full, plain, replace(plain, tools="described") if tools else plain]
+        errors: list[InvalidRequest] = []
+        for index, form in enumerate(forms):
+            try:
+                if form not in forms[:index]:
+                    return self._render(messages, tools, form, variables)
+            except InvalidRequest as error:
+                errors.append(error)
+        raise errors[0]
 
     def _render(
         self,
@@ -80,13 +104,22 @@ class ChatTemplate:
             "add_generation_prompt": True,
             **(variables or {}),
             **self._special_tokens,
-            "messages": write_history(messages, traits),
-            "tools": list(tools) or None,
+            **write_conversation(messages, tools, traits),
         }
         try:
             return (self._with_tools if tools else self._plain).render(context)
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequest(f"the chat template rejected these messages: {error}") from error
+
+
+def _fitted_to_parser(traits: TemplateTraits, formats: Formats, sample: Sample) -> TemplateTraits:
+    """A model imitates its prompt, so the prompt must show calls as the parser will read them."""
+    if formats.tool is None:
+        return traits
+    if formats.tool.name == GENERAL:
+        return replace(traits, tools="described", calls="in_content", takes_lone_results=False)
+    fit = best_fit(sample, [formats.tool]) if sample.text else None
+    return traits if fit and fit.is_exact else replace(traits, calls="in_content")
 
 
 def _switch(variables: Mapping[str, Any], name: str, default: bool) -> bool:

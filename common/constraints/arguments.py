@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from ..parsing.schema import allowed_types
-from ..parsing.syntax import Arguments, Gemma, Python, Tagged, marker_of
+from ..parsing.syntax import Arguments, Elements, Gemma, Python, Tagged, marker_of
 from . import strings
 from .grammar import EMPTY, PARAMETER_BITS, Expr, LarkWriter, repeat, separated
 from .schemas import Schema, as_schema, branches, rules_of, standalone
@@ -16,7 +16,7 @@ from .values import ARRAY_KEYWORDS, COLON, COMMA, OBJECT_KEYWORDS, JsonWriter
 
 _UNIONS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
 
-_FREE_KEY = Expr(r"/[A-Za-z_][A-Za-z0-9_]{0,63}/")
+_FREE_KEY = Expr(r"/[A-Za-z0-9_$@\x{c0}-\x{1fff}\x{3040}-\x{d7af}.\/-]{1,64}/")
 _SINGLE_QUOTED = Expr(r"""/'(?:[^'\\\x00-\x1f]|\\['"\\nrt])*'/""")
 _PYTHON_BOOLEAN = Expr("/True|False/")
 
@@ -33,6 +33,8 @@ def arguments(grammar: LarkWriter, notation: Arguments, parameters: Any) -> list
     writer = _Writer(grammar, root)
     if isinstance(notation, Tagged):
         return [writer.top(lambda key, value: writer.tagged(notation, key, value), EMPTY)]
+    if isinstance(notation, Elements):
+        return [writer.top(writer.element(notation.prefix), EMPTY)]
     if isinstance(notation, Python):
         return ["(", writer.top(writer.keyword, COMMA), ")"]
     if isinstance(notation, Gemma):
@@ -49,6 +51,7 @@ class _Writer:
         self._grammar = grammar
         self._root = root
         self._gemma_values: dict[str, Expr] = {}
+        self._element_contents: dict[str, Expr] = {}
         self.json = JsonWriter(grammar, root).value
 
     def top(self, member: Member, comma: Expr) -> Expr:
@@ -113,32 +116,79 @@ class _Writer:
         grammar, closer = self._grammar, marker_of(tags.after)
         padding, _, after = tags.after.partition(closer)
 
-        def before(is_string: bool) -> tuple[str, str, str]:
+        def before(kind: str) -> tuple[str, str, str]:
             left, _, right = tags.before.partition("{key}")
-            return left, _key(key, _TAGGED_KEY), right.replace("{string}", json.dumps(is_string))
+            stated = right.format(
+                string=json.dumps(kind == "string"), type=kind.replace("integer", "number")
+            )
+            return left, _key(key, _TAGGED_KEY), stated
 
         options: list[Expr] = []
-        may_be_text = "string" in allowed_types(schema, self._root)
-        for branch in branches(schema, self._root) if may_be_text else [schema]:
-            if may_be_text and branch["type"] == "string":
+        is_split = "string" in allowed_types(schema, self._root) or "{type}" in tags.before
+        states_type = "{string}" in tags.before or "{type}" in tags.before
+        for branch in branches(schema, self._root) if is_split else [schema]:
+            kind = branch["type"] if is_split else ""
+            if kind == "string":
                 _only(branch, strings.KEYWORDS)
                 value = strings.raw_string(grammar, branch, closer, padding)
-                options.append(grammar.sequence(*before(True), value, after))
-            elif isinstance(key, Expr) and "{string}" not in tags.before:
+                options.append(grammar.sequence(*before(kind), value, after))
+            elif isinstance(key, Expr) and not states_type:
                 continue  # the parser reads an undeclared parameter as a string
             else:
                 value = self.json(branch)
                 if standalone(branch, self._root) == {"type": "boolean"}:
                     value = grammar.choice([value, _PYTHON_BOOLEAN])
-                options.append(grammar.sequence(*before(False), value, tags.after))
+                options.append(grammar.sequence(*before(kind), value, tags.after))
         if not options:
             raise InvalidRequest("a parameter has no value that this model's syntax can carry")
         return grammar.choice(options)
 
+    def element(self, prefix: str) -> Member:
+        grammar = self._grammar
+
+        def member(key: str, schema: Any) -> Expr:
+            name, options = _key(key, _TAGGED_KEY), list[Expr]()
+            for branch in branches(schema, self._root):
+                if branch["type"] == "string":
+                    _only(branch, strings.KEYWORDS)
+                    content = [strings.raw_string(grammar, branch, prefix)]
+                else:
+                    content = [self._element_content(prefix, branch), prefix]
+                options.append(grammar.sequence(*content, "</", name, ">"))
+            return grammar.sequence(f"{prefix}<", name, ">", grammar.choice(options))
+
+        return member
+
+    def _element_content(self, prefix: str, schema: Schema) -> Expr:
+        identity = json.dumps(schema)
+        if (name := self._element_contents.get(identity)) is None:
+            name = self._element_contents[identity] = self._grammar.reserve()
+            self._grammar.define(name, self._element_branch(prefix, schema))
+        return name
+
+    def _element_branch(self, prefix: str, schema: Schema) -> Expr:
+        grammar, element = self._grammar, self.element(prefix)
+        if schema["type"] == "object":
+            return self.members(schema, element, EMPTY)
+        if schema["type"] == "array":
+            return self._items(schema, lambda item: grammar.rule(element("item", item)), EMPTY)
+        return self.json(schema)
+
+    def _items(self, schema: Schema, item: Callable[[Any], Expr], comma: Expr) -> Expr:
+        if constants := unique_constants(schema, self._root):
+            options = [item({"const": constant}) for constant in constants]
+            return each_once(self._grammar, options, comma, schema)
+        _only(schema, ARRAY_KEYWORDS)
+        low, high = schema.get("minItems", 0), schema.get("maxItems")
+        return separated(item(schema.get("items", True)), comma, low, high)
+
     def gemma_member(self, quote: str) -> Member:
-        return lambda key, schema: self._grammar.sequence(
-            _key(key, _GEMMA_KEY), ":", self._gemma_value(quote, schema)
-        )
+        def member(key: str, schema: Any) -> Expr:
+            is_bare = isinstance(key, Expr) or _GEMMA_KEY.fullmatch(key)
+            name = key if is_bare else quote + key + quote
+            return self._grammar.sequence(name, ":", self._gemma_value(quote, schema))
+
+        return member
 
     def _gemma_value(self, quote: str, schema: Any) -> Expr:
         identity = json.dumps(schema)
@@ -155,13 +205,8 @@ class _Writer:
             return grammar.sequence(quote, strings.raw_string(grammar, schema, quote))
         if schema["type"] == "object":
             return grammar.sequence("{", self.members(schema, self.gemma_member(quote), comma), "}")
-        if schema["type"] == "array" and (constants := unique_constants(schema, self._root)):
-            options = [self._gemma_value(quote, {"const": constant}) for constant in constants]
-            return grammar.sequence("[", each_once(grammar, options, comma, schema), "]")
         if schema["type"] == "array":
-            _only(schema, ARRAY_KEYWORDS)
-            item = self._gemma_value(quote, schema.get("items", True))
-            items = separated(item, comma, schema.get("minItems", 0), schema.get("maxItems"))
+            items = self._items(schema, lambda item: self._gemma_value(quote, item), comma)
             return grammar.sequence("[", items, "]")
         return self.json(schema)
 

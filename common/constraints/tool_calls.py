@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import InvalidRequest
-from ..parsing.syntax import CallSyntax, Envelope
+from ..parsing.syntax import CallSyntax, Envelope, Json, pieces
 from .arguments import arguments
 from .grammar import Expr, LarkWriter, escaped, repeat
 
@@ -24,7 +24,7 @@ class Calls:
         self._grammar = grammar
         self._dialect = dialect
         self._parallel = parallel
-        self._calls = [self._call(name, parameters) for name, parameters in tools.items()]
+        self._calls = {name: self._call(name, parameters) for name, parameters in tools.items()}
 
     def block(self, already_written: str = "") -> Expr:
         """From the opener, less what is `already_written` of it, to the closer."""
@@ -42,7 +42,11 @@ class Calls:
         return Expr(f"{block} {repeat(self._grammar.sequence(self._dialect.joiner, block))}")
 
     def _one(self, before: str) -> Expr:
-        return self._grammar.choice(self._grammar.sequence(before, *call) for call in self._calls)
+        address = self._dialect.address
+        return self._grammar.choice(
+            self._grammar.sequence(address.format(name=name), before, *call)
+            for name, call in self._calls.items()
+        )
 
     def _call(self, name: str, parameters: Any) -> list[str]:
         notation = self._dialect.arguments
@@ -51,9 +55,10 @@ class Calls:
         except InvalidRequest as error:
             raise InvalidRequest(f"tool {name!r}: {error}") from None
         if isinstance(notation, Envelope):
-            return [*_envelope(notation, name), *body, "}"]
+            return [self._dialect.head, *_envelope(notation, name), *body, "}", self._dialect.tail]
         fills = {
             "{name}": [name],
+            "{counter}": [_COUNTER],
             "{id}": [_CALL_ID],
             "{header}": [f"functions.{name}:", _COUNTER],
         }
@@ -72,6 +77,11 @@ def _envelope(envelope: Envelope, name: str) -> list[str]:
 def bare_start(dialect: CallSyntax, names: list[str]) -> str:
     """A pattern for the start of any text that the parser could read as an unmarked call."""
     name = f"(?:{'|'.join(map(escaped, names))})"
+    opener = "".join(rf"\s*{escaped(piece)}" for piece in pieces(dialect.open))
+    if len(pieces(dialect.open)) > 1:
+        opener += "?"  # The parser does without the bracket of a list that has a marker.
     if isinstance(dialect.arguments, Envelope):
-        return rf'\s*\{{(?s:.*)"name"\s*:\s*"{name}"'
-    return rf"\s*\[(?:\s*|\s*[\w.-]+\((?s:.*)\)[\s,]*){name}\("
+        return rf'{opener}\s*\{{(?s:.*)"name"\s*:\s*"{name}"'
+    if isinstance(dialect.arguments, Json):
+        return rf"\s*{name}\s*\{{"
+    return rf"{opener}(?:\s*|\s*[\w.-]+\((?s:.*)\)[\s,]*){name}\("

@@ -7,7 +7,7 @@ from typing import Any
 from ..parsing import ReasoningFormat, ToolFormat
 from ..parsing.answer import openers_of
 from ..parsing.formats import HARMONY
-from ..parsing.syntax import Block, CallSyntax, for_prompt, marker_of
+from ..parsing.syntax import Block, CallSyntax, Channels, channels_of, for_prompt, marker_of
 from . import lexemes, structural_tag
 from .grammar import Expr, LarkWriter, optional, quoted, regex, repeat
 from .request import Constraint, Mode
@@ -25,14 +25,18 @@ class Opening:
     opened: Block | None = None
     may_open: tuple[Block, ...] = ()
     wrappers: tuple[tuple[str, str], ...] = ()
-    has_channels: bool = False
+    is_harmony: bool = False
+    channels: Channels | None = None
 
     @classmethod
     def of(
         cls, reasoning: ReasoningFormat | None, tool: ToolFormat | None, prompt: str
     ) -> "Opening":
         if any(row and row.name == HARMONY for row in (reasoning, tool)):
-            return cls(has_channels=not prompt.rstrip().endswith("<|message|>"))
+            return cls(is_harmony=not prompt.rstrip().endswith("<|message|>"))
+        channels = channels_of(tool, reasoning)
+        if channels and not prompt.rstrip().endswith(channels.header_ends):
+            return cls(channels=channels)
         if reasoning is None:
             return cls()
         row = for_prompt(reasoning, prompt)
@@ -58,12 +62,14 @@ class Turn:
 
 
 def write_turn(grammar: LarkWriter, turn: Turn) -> str:
-    if turn.opening.has_channels:
-        return grammar.render(_channels(grammar, turn))
+    if turn.opening.is_harmony:
+        return grammar.render(_harmony(grammar, turn))
+    if turn.opening.channels:
+        return grammar.render(_channels(grammar, turn, turn.opening.channels))
     if turn.opening == Opening() and turn.constraint and not turn.tool_format:
         return grammar.render(_constrained(grammar, turn.constraint))
 
-    body = _body(grammar, turn)
+    body = Expr(f"{_body(grammar, turn)} {_closing_tokens(grammar, turn)}")
     wrapped = [
         grammar.sequence(_opener(grammar, before), _GAP, body, optional(_closer(grammar, after)))
         for before, after in turn.opening.wrappers
@@ -84,6 +90,12 @@ def _opener(grammar: LarkWriter, marker: str) -> Expr:
 
 def _closer(grammar: LarkWriter, marker: str) -> Expr:
     return grammar.choice([grammar.sequence(marker), grammar.sequence("\n", marker)])
+
+
+def _closing_tokens(grammar: LarkWriter, turn: Turn) -> str:
+    """Kimi K3 closes its answer before its calls and its message after them, even if empty."""
+    closers = [closer for _, closer in turn.opening.wrappers if grammar.specials.occur_in(closer)]
+    return " ".join(optional(grammar.sequence(closer)) for closer in closers)
 
 
 def _thoughts(grammar: LarkWriter, block: Block) -> Expr:
@@ -110,12 +122,13 @@ def _body(grammar: LarkWriter, turn: Turn) -> Expr:
     if turn.tool_format is None:
         return answers[0]
     dialects = turn.tool_format.dialects
+    closing = _closing_tokens(grammar, turn)
     if answers:
         # Only a marker can tell a call from an answer that is JSON too.
         marked = next(dialect for dialect in dialects if not dialect.bare)
-        return grammar.choice([*answers, _calls(grammar, marked, turn).run()])
+        return grammar.choice([*answers, f"{closing} {_calls(grammar, marked, turn).run()}"])
     if turn.mode in ("required", "named"):
-        return _calls(grammar, dialects[0], turn).run()
+        return Expr(f"{closing} {_calls(grammar, dialects[0], turn).run()}")
 
     markers = openers_of(dialects).usual
     starts = [bare_start(dialect, list(turn.tools)) for dialect in dialects if dialect.bare]
@@ -127,7 +140,10 @@ def _body(grammar: LarkWriter, turn: Turn) -> Expr:
     if dialect.bare:
         return grammar.choice([text, calls.run()])
     marker = marker_of(dialect.open)
-    block = f"{grammar.through(text, marker)} {calls.block(already_written=marker)}"
+    lead = grammar.through(text, marker)
+    if closing and grammar.specials.occur_in(marker):
+        lead = grammar.choice([lead, f"{text} {closing} {grammar.sequence(marker)}"])
+    block = f"{lead} {calls.block(already_written=marker)}"
     return grammar.rule(f"{repeat(block, 0, None if turn.parallel else 1)} {text}")
 
 
@@ -135,7 +151,32 @@ def _calls(grammar: LarkWriter, dialect: CallSyntax, turn: Turn) -> Calls:
     return Calls(grammar, dialect, turn.tools, turn.parallel)
 
 
-def _channels(grammar: LarkWriter, turn: Turn) -> Expr:
+def _channels(grammar: LarkWriter, turn: Turn, channels: Channels) -> Expr:
+    """A message of reasoning, then an answer or calls, which may have a preamble."""
+    dialects = turn.tool_format.dialects if turn.tool_format else ()
+    text = grammar.text([*channels.ends, channels.start, *openers_of(dialects).usual])
+
+    def message(header: str) -> Expr:
+        body = grammar.through(text, channels.ends[0])
+        return optional(grammar.sequence(header, body, channels.start))
+
+    endings: list[Expr] = []
+    if turn.mode in ("auto", "none") or not dialects:
+        answer = _constrained(grammar, turn.constraint) if turn.constraint else text
+        endings.append(grammar.sequence(channels.answer, answer))
+    if dialects and turn.mode != "none":
+        preamble = message(channels.answer) if turn.mode == "auto" and not turn.constraint else ""
+        endings.append(grammar.sequence(preamble, _calls(grammar, dialects[0], turn).run()))
+    start = optional(grammar.sequence(channels.start))
+    end = (
+        optional(grammar.sequence(channels.ends[0]))
+        if grammar.specials.occur_in(channels.ends[0])
+        else ""
+    )
+    return Expr(f"{start} {message(channels.thinking)} {grammar.choice(endings)} {end}")
+
+
+def _harmony(grammar: LarkWriter, turn: Turn) -> Expr:
     """Harmony: analysis, then a final message or one call, which may have a preamble."""
     text = grammar.text(["<|end|>", "<|start|>", "<|channel|>", "<|call|>", "<|return|>"])
 

@@ -1,10 +1,13 @@
-"""Splits model output into content, reasoning and tool calls. Imports only the standard library.
+"""Splits model output into content, reasoning and tool calls. It needs only the standard library.
 
-    formats.py, names.py, detect.py     the table of formats, and how a row is chosen
-    parser.py, harmony.py               the whole output: thinking block, then answer
-    answer.py, calls.py                 text and sections of calls; one call
-    json_values.py, literals.py, tagged.py     the value readers
-    scanner.py                          the input, with hold-back
+    formats.py, reasoning_formats.py    the tables of formats; syntax.py explains their columns
+    names.py, detect.py, sample.py      how a row is chosen
+    parser.py, harmony.py, channels.py  the whole output: reasoning, then the answer
+    answer.py, code_spans.py            text with sections of calls, and examples of calls in code
+    call_reader.py, tools.py            one call, and the repairs that its tool's schema allows
+    json_values.py, literals.py, tagged.py, elements.py     arguments, in each notation
+    scanner.py, spelling.py             the input, with hold-back
+    writing.py                          the other direction, for past calls in a prompt
 
 Readers are generators that yield when they need more input. Each therefore reads like a parser of
 whole text, and there is no second code path for streams.
@@ -12,8 +15,9 @@ whole text, and there is no second code path for streams.
 
 from .detect import Formats, choose_formats
 from .events import CallArguments, CallEnd, CallFailed, CallStart, Content, Event, Reasoning
-from .formats import REASONING_FORMATS, TOOL_FORMATS
+from .formats import TOOL_FORMATS
 from .parser import OutputParser, starts_in_reasoning
+from .reasoning_formats import REASONING_FORMATS
 from .syntax import ReasoningFormat, ToolFormat
 from .whole import ToolCall, WholeCalls
 

@@ -1,13 +1,16 @@
 """Reads text with sections of calls in it: the answer, or reasoning that may end in a call."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 
-from .call_reader import CallReader, Tools, Verdict
-from .events import CallEnd
+from .call_reader import CallReader, Verdict
+from .events import CallEnd, Event
 from .scanner import Markers, Reader, Scanner, markers
 from .sink import EventSink
 from .syntax import CallSyntax, marker_of, pieces
+from .tools import Tools
+
+_END_OF_INLINE_CODE = markers("`", "\n")
 
 
 class Openers:
@@ -22,6 +25,7 @@ class Openers:
         self.after_failure = _markers_in(usual + [d.head for d in marked if "<" in d.head])
         ends = [piece for d in marked for piece in pieces(d.tail + d.close) if "<" in piece]
         self.landmarks = markers(*self.after_failure, *ends)
+        self.has_own_fence = any("```" in dialect.head for dialect in dialects)
 
 
 def _markers_in(spellings: list[str]) -> tuple[str, ...]:
@@ -29,6 +33,14 @@ def _markers_in(spellings: list[str]) -> tuple[str, ...]:
 
 
 openers_of = lru_cache(maxsize=128)(Openers)
+
+
+@dataclass(frozen=True, slots=True)
+class LastThought:
+    """Calls that end the reasoning. They are the model's move only if no answer follows."""
+
+    text: str
+    events: list[Event]
 
 
 class AnswerReader:
@@ -41,33 +53,84 @@ class AnswerReader:
         self._quoted_until = 0  # a call that ends by here lies inside a failed call's string
 
     def answer(self, openers: tuple[str, ...], closers: tuple[str, ...]) -> Reader[None]:
-        """One of `openers` at the start, and of `closers` at the end, is dropped."""
-        scanner, content = self._scanner, self._output.content
-        start = scanner.offset
-        yield from scanner.skip_blanks()
-        content.write(scanner.since(start))
-        if (yield from scanner.accept(*openers)):
-            content.frame()
+        """Any of `openers` at the start, and of `closers` at the end, are dropped."""
+        scanner, output = self._scanner, self._output
+        while True:
+            start = scanner.offset
+            yield from scanner.skip_blanks()
+            self._write(scanner.since(start))
+            if not (yield from scanner.accept(*openers)):
+                break
+            output.content.frame()
         yield from self._bare_section()
 
-        while marker := (yield from scanner.prose(self._stops(closers), content.write)):
-            framing = self._wrapper_end(marker) if marker in closers else self._any_section()
-            if not (yield from framing):
-                content.write(scanner.advance())
-
-    def reasoning(self, is_unclosed: Callable[[], bool]) -> Reader[None]:
-        """Calls count only if they end the output and the block never closes."""
-        scanner, output = self._scanner, self._output
-        while (yield from scanner.prose(self._stops(), output.reasoning.write)):
-            start = scanner.offset
-            self._output = trial = EventSink()
-            while (yield from self._any_section()):
-                yield from scanner.skip_blanks()
-            has_call = any(isinstance(event, CallEnd) for event in trial.events)
-            if has_call and not (yield from scanner.peek()) and is_unclosed():
-                output.events += trial.events
+        while marker := (yield from scanner.prose(self._stops(closers), self._write)):
+            output.code.catch_up()
+            if self._in_bad_section and self._openers.has_own_fence:
+                output.code.close()  # What looks like an open fence is the rest of the bad call.
+            if marker in closers:
+                is_markup = yield from self._wrapper_end(marker, closers)
+            elif output.code.delimiter:
+                is_markup = yield from self._section_in_code()
             else:
-                output.reasoning.write(scanner.since(start) or scanner.advance())
+                is_markup = yield from self._any_section()
+            if not is_markup:
+                self._write(scanner.advance())
+
+    def reasoning(self) -> Reader[LastThought | None]:
+        """Passes on all the reasoning, except the calls that it ends with."""
+        scanner, write = self._scanner, self._output.reasoning.write
+        while (yield from scanner.prose(self._stops(), write)):
+            start = scanner.offset
+            events = yield from self._try_sections()
+            if events and not (yield from scanner.peek()):
+                return LastThought(scanner.since(start), events)
+            write(scanner.since(start) or scanner.advance())
+        return None
+
+    def _write(self, text: str) -> None:
+        self._output.code.add(text)
+        self._output.content.write(text)
+
+    def _try_sections(self) -> Reader[list[Event]]:
+        """Consumes a run of sections without reporting it. Returns its events if it has a call."""
+        trial = EventSink()
+        reader = AnswerReader(self._scanner, trial, self._openers, self._tools)
+        reader._quoted_until = self._quoted_until
+        while (yield from reader._any_section()):
+            yield from self._scanner.skip_blanks()
+        self._quoted_until = reader._quoted_until
+        return trial.events if any(isinstance(e, CallEnd) for e in trial.events) else []
+
+    def _section_in_code(self) -> Reader[bool]:
+        """A call in code is an example, unless the model merely forgot to close earlier code."""
+        scanner, code = self._scanner, self._output.code
+        start, quoted_until = scanner.offset, self._quoted_until
+        has_call = bool((yield from self._try_sections()))
+        text = scanner.since(start)
+        if has_call and code.is_unrelated and (yield from self._code_stays_open(text)):
+            scanner.rewind(start)
+            self._quoted_until = quoted_until
+            code.close()
+            return (yield from self._any_section())
+        text = text.rstrip()
+        scanner.rewind(start + len(text))
+        if has_call:
+            code.add_example()  # Backticks and line breaks in its values say nothing of the code.
+            self._output.content.write(text)
+        else:
+            self._write(text)
+        return bool(text)
+
+    def _code_stays_open(self, section: str) -> Reader[bool]:
+        scanner = self._scanner
+        if not (yield from scanner.peek()):
+            return scanner.finish_reason != "length"
+        if self._output.code.is_fence:
+            return False
+        if "\n" in section[len(section.rstrip()) :]:
+            return True
+        return (yield from scanner.until(_END_OF_INLINE_CODE, len)) != "`"
 
     def _stops(self, closers: tuple[str, ...] = ()) -> Markers:
         openers = self._openers
@@ -75,13 +138,14 @@ class AnswerReader:
             *(openers.after_failure if self._in_bad_section else openers.usual), *closers
         )
 
-    def _wrapper_end(self, closer: str) -> Reader[bool]:
-        """The wrapper's closer is framing only if nothing but calls can follow it."""
+    def _wrapper_end(self, closer: str, closers: tuple[str, ...]) -> Reader[bool]:
+        """The wrapper's closer is framing only if nothing but calls or framing can follow it."""
         scanner = self._scanner
         start = scanner.offset
         scanner.advance(len(closer))
         is_last = not (yield from scanner.skip_blanks())
-        is_last = is_last or bool((yield from scanner.accept(*self._openers.usual)))
+        others = (other for other in closers if other != closer)
+        is_last = is_last or bool((yield from scanner.accept(*self._openers.usual, *others)))
         scanner.rewind(start + len(closer) if is_last else start)
         if is_last:
             self._output.content.frame()
@@ -111,11 +175,14 @@ class AnswerReader:
         """Reads the calls of one section, or consumes nothing if no call starts here."""
         scanner = self._scanner
         start = scanner.offset
-        for piece in pieces(opener):
+        for index, piece in enumerate(pieces(opener)):
             yield from scanner.skip_blanks()
-            if not (yield from scanner.accept(piece)):
+            is_optional = index > 0 and piece == "["  # A model may leave out a list's brackets.
+            if not (yield from scanner.accept(piece)) and not is_optional:
                 scanner.rewind(start)
                 return False
+            if index == 0 and piece.endswith((">", "]")):
+                yield from self._skip(piece)  # The model may write the opener twice.
         goes_on = yield from self._call(dialect, start, offered_only)
         if goes_on is None:
             self._in_bad_section |= bool(opener) and dialect.between is not None
@@ -124,8 +191,26 @@ class AnswerReader:
             start = scanner.offset
             yield from self._framing(dialect.between or "")
             goes_on = yield from self._call(dialect, start, offered_only)
-            self._in_bad_section |= goes_on is None
+            if goes_on is None and not (yield from self._needless_separator(dialect)):
+                self._in_bad_section = True
         return True
+
+    def _needless_separator(self, dialect: CallSyntax) -> Reader[bool]:
+        """Consumes a separator after the last call, and the section's closer with it."""
+        scanner = self._scanner
+        start = scanner.offset
+        if (yield from self._framing(dialect.between or "")) and (
+            (yield from self._framing(dialect.close)) or not (yield from scanner.skip_blanks())
+        ):
+            return True
+        scanner.rewind(start)
+        return False
+
+    def _skip(self, marker: str) -> Reader[None]:
+        start = self._scanner.offset
+        yield from self._scanner.skip_blanks()
+        if not (yield from self._scanner.accept(marker)):
+            self._scanner.rewind(start)
 
     def _call(self, dialect: CallSyntax, start: int, offered_only: bool) -> Reader[bool | None]:
         """Returns whether the section may hold another call, or None if this was not one."""

@@ -1,40 +1,23 @@
 """Reads one call: its head, then its arguments in the notation that the dialect names."""
 
 import re
-from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from ..json_types import is_dict
-from .json_values import Broken, CutOff, Faults, encodable, escape, is_object, loads, read_value
+from .elements import ElementReader
+from .json_values import Broken, CutOff, Faults, encodable, loads, read_value
 from .literals import LiteralReader
 from .scanner import MAX_WORD, Markers, Reader, Scanner
-from .schema import ANY, STRING, parameter_types
 from .sink import EventSink
-from .syntax import CallSyntax, Envelope, Json, Python, Tagged, marker_of, pieces
-from .tagged import read_raw_value
+from .spelling import SELF_CLOSED, Fields, SpellingMatcher
+from .syntax import CallSyntax, Elements, Envelope, Gemma, Json, Python, Tagged
+from .tagged import TaggedReader
+from .tools import ArgumentWriter, Tools, decode_object
 
-_NAME_RUN = re.compile(r"[\w.:/-]*")
-_NAME = re.compile(r"\w[\w.:/-]*")
-_KEY_RUNS = {end: re.compile(f"[^\\n<{end}]*") for end in '<>"'}
 _KIMI_HEADER = re.compile(r"(?:functions\.)?(.+?)(?::\d+)?")
+_KIMI_COUNTER = re.compile(r"(?:functions?|(?:tool_?)?call)?[.:_-]?\d*")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _ARGUMENT_KEYS = ("arguments", "parameters")
-
-
-class Tools:
-    """The tools on offer."""
-
-    def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        functions = [tool.get("function", tool) for tool in tools]
-        self.parameters: dict[str, Any] = {
-            function["name"]: function.get("parameters")
-            for function in functions
-            if is_dict(function) and isinstance(function.get("name"), str)
-        }
-        # A name with a space, say, cannot be told from prose, except by knowing it.
-        odd = (name for name in self.parameters if name and not _NAME.fullmatch(name))
-        self.odd_names = sorted(odd, key=len, reverse=True)
 
 
 class Verdict(Enum):
@@ -63,7 +46,9 @@ class CallReader:
         self._tools = tools
         self._landmarks = landmarks
         self._offered_only = offered_only
-        self._write = output.arguments.append
+        self._matcher = SpellingMatcher(scanner, tools)
+        self._arguments = ArgumentWriter(output.arguments.append)
+        self._write = self._arguments.write
         self._faults = Faults(scanner, landmarks)
         self._name = ""
         self._started = False
@@ -76,139 +61,95 @@ class CallReader:
             else:
                 yield from self._headed()
         except CutOff:
+            self._arguments.abandon()
             return Verdict.CUT_OFF
         except Broken:
-            if self._name:
-                return Verdict.BROKEN
-            self._output.arguments.clear()
-            return Verdict.NO_HEAD
-        if self._started and not self._faults.found and is_object("".join(self._output.arguments)):
-            return Verdict.WHOLE
-        return Verdict.INVALID
+            return Verdict.BROKEN if self._name else Verdict.NO_HEAD
+        is_whole = self._started and not self._faults.found and self._arguments.finish()
+        return Verdict.WHOLE if is_whole else Verdict.INVALID
 
     def _start(self, name: str, call_id: str | None = None) -> None:
         if not self._offered_only or name in self._tools.parameters:
             self._output.start_call(name, call_id)
+            self._arguments.begin(self._tools.parameters_of(name))
             self._started = True
         elif not self._dialect.bare:
             raise Broken
         self._name = name
 
     def _headed(self) -> Reader[None]:
-        scanner, notation = self._scanner, self._dialect.arguments
         head = yield from self._head()
-        if head is None or not (yield from self._arguments_follow()):
+        if head is None or not (SELF_CLOSED in head or (yield from self._arguments_follow())):
             raise Broken
-        self._start(head["name"], head.get("id"))
-        self._faults = Faults(scanner, self._landmarks)
-        if isinstance(notation, Tagged):
-            yield from self._parameters(notation)
-        elif not isinstance(notation, Json | Envelope):
-            yield from LiteralReader(scanner, notation, self._write, self._faults).arguments()
-        elif (yield from scanner.peek()) == "{":
-            yield from read_value(scanner, self._write, self._faults)
-        else:
+        self._faults = Faults(self._scanner, self._landmarks)
+        name = head["name"]
+        if (
+            "header" in head
+            and name not in self._tools.parameters
+            and _KIMI_COUNTER.fullmatch(name)
+        ):
+            # The header is only a counter, so the arguments must tell which tool is meant.
+            self._name = name
+            yield from self._read_arguments()
+            arguments = decode_object(self._arguments.text)
+            if arguments is not None and (name := self._tools.only_one_taking(arguments)):
+                self._start(name)
+            return
+        self._start(name, head.get("id"))
+        if SELF_CLOSED in head:
             self._write("{}")
+        else:
+            yield from self._read_arguments()
 
-    def _head(self) -> Reader[dict[str, str] | None]:
+    def _head(self) -> Reader[Fields | None]:
         spelling = self._dialect.head
         spaced = (yield from self._scanner.peek()).isspace()
-        if (head := (yield from self._match(spelling))) is None:
+        if (head := (yield from self._matcher.match(spelling))) is None:
             return None
         if "header" in head and (parts := _KIMI_HEADER.fullmatch(head["header"])):
-            return {"name": parts[1], "id": head["header"]}
+            return head | {"name": parts[1], "id": head["header"]}
         if not _MISTRAL_ID.fullmatch(head.get("id", "")):
             head.pop("id", None)
         # "Write <tool_call> and </tool_call>" is prose, not a call to `and`.
-        closed_by_name = spelling.startswith("{name}") and isinstance(
-            self._dialect.arguments, Tagged
-        )
-        if spaced and closed_by_name and head["name"] not in self._tools.parameters:
-            return None
+        closed_by_name = spelling == "{name}" or spelling == "{name}\n"
+        if spaced and closed_by_name and not isinstance(self._dialect.arguments, Python):
+            return head if head["name"] in self._tools.parameters else None
         return head
 
-    def _match(self, spelling: str) -> Reader[dict[str, str] | None]:
-        """Consumes a spelling and returns its placeholders' values, or None part of the way in."""
-        scanner, parts = self._scanner, pieces(spelling)
-        values: dict[str, str] = {}
-        for index, part in enumerate(parts):
-            yield from scanner.skip_blanks()
-            if part == "{key}":
-                value = (yield from scanner.word(_KEY_RUNS[parts[index + 1][0]])).rstrip()
-            elif part.startswith("{"):
-                value = yield from self._identifier()
-            else:
-                value = yield from scanner.accept(part)
-            if not value:
-                return None
-            values[part.strip("{}")] = value
-        return values
-
-    def _identifier(self) -> Reader[str]:
-        if odd_name := (yield from self._scanner.accept(*self._tools.odd_names)):
-            return odd_name
-        word = yield from self._scanner.word(_NAME_RUN)
-        return word if _NAME.fullmatch(word) else ""
-
-    def _ahead(self, spelling: str) -> Reader[bool]:
-        start = self._scanner.offset
-        found = yield from self._match(spelling)
-        self._scanner.rewind(start)
-        return found is not None
-
     def _arguments_follow(self) -> Reader[bool]:
-        notation, tail = self._dialect.arguments, self._dialect.tail
-        if isinstance(notation, Tagged):
-            return (yield from self._goes_on(notation))
+        scanner, notation, tail = self._scanner, self._dialect.arguments, self._dialect.tail
         if isinstance(notation, Python):
-            return (yield from self._scanner.peek()) == "("
-        if (yield from self._scanner.skip_blanks()) == "{":
+            return (yield from scanner.peek()) == "("
+        if (yield from scanner.skip_blanks()) == "{" or isinstance(notation, Elements):
             return True
-        if isinstance(notation, Json) and tail:
-            return (yield from self._ahead(tail))
-        return False
+        if isinstance(notation, Tagged):
+            return (yield from self._tagged_reader(notation).goes_on())
+        is_empty = isinstance(notation, Json) and tail and (yield from self._matcher.ahead(tail))
+        return bool(is_empty)
 
-    def _parameters(self, tags: Tagged) -> Reader[None]:
-        scanner, schema = self._scanner, self._tools.parameters.get(self._name)
-        separator = "{"
-        while True:
-            start = scanner.offset
-            if (parameter := (yield from self._match(tags.before))) is None:
-                scanner.rewind(start)
-                break
-            key = parameter["key"]
-            if "string" in parameter:
-                types = STRING if parameter["string"] == "true" else ANY - STRING
-            else:
-                types = parameter_types(schema, key)
-            self._write(f'{separator}"{escape(key)}": ')
-            separator = ", "
-            yield from read_raw_value(
-                scanner, tags, types, self._write, lambda: self._goes_on(tags)
-            )
-        self._write("{}" if separator == "{" else "}")
-
-    def _goes_on(self, tags: Tagged) -> Reader[bool]:
-        """Whether another parameter or the end of the call comes next."""
-        scanner, dialect = self._scanner, self._dialect
-        if (yield from self._ahead(tags.before)) or (yield from self._ahead(dialect.tail)):
-            return True
-        # The model left out the tail: believe that only before another call or the very end.
-        start = scanner.offset
-        closed = bool(dialect.close) and (yield from self._ahead(dialect.close))
-        if closed:
-            yield from self._match(dialect.close)
-        if not (yield from scanner.skip_blanks()):
-            ends = closed
+    def _read_arguments(self) -> Reader[None]:
+        scanner, notation = self._scanner, self._dialect.arguments
+        parameters = self._tools.parameters_of(self._name)
+        if isinstance(notation, Python | Gemma):
+            yield from LiteralReader(scanner, notation, self._write, self._faults).arguments()
+        elif (yield from scanner.peek()) == "{":  # Models of the tagged formats write JSON too.
+            yield from read_value(scanner, self._write, self._faults)
+        elif isinstance(notation, Tagged):
+            self._faults.found = not (yield from self._tagged_reader(notation).read(parameters))
+        elif isinstance(notation, Elements):
+            yield from ElementReader(scanner, notation, self._write).read(parameters)
+            if not (yield from self._matcher.ahead(self._dialect.tail)):
+                raise Broken
         else:
-            reopens = closed or not marker_of(dialect.head)
-            head = yield from self._match((dialect.open if reopens else "") + dialect.head)
-            ends = head is not None and head["name"] in self._tools.parameters
-        scanner.rewind(start)
-        return ends
+            self._write("{}")
+
+    def _tagged_reader(self, tags: Tagged) -> TaggedReader:
+        return TaggedReader(self._scanner, self._dialect, tags, self._tools, self._write)
 
     def _envelope(self, envelope: Envelope) -> Reader[None]:
         """Keys come in any order, so arguments seen before the name wait in the output, unsent."""
+        if (yield from self._matcher.match(self._dialect.head)) is None:
+            raise Broken
         name = call_id = None
         has_arguments = False
         yield from self._expect("{")
@@ -216,7 +157,7 @@ class CallReader:
             key = yield from self._key()
             if envelope.name_key is None and name is None:
                 name, key = _checked_name(key), envelope.arguments_key
-            if key in _ARGUMENT_KEYS and not has_arguments:
+            if key in (envelope.arguments_key, *_ARGUMENT_KEYS) and not has_arguments:
                 if name:
                     self._start(name, call_id)
                 has_arguments = True

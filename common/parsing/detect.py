@@ -1,20 +1,36 @@
 """Chooses a model's formats from its chat template and the user's options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
-from .formats import HARMONY, REASONING_FORMATS, TOOL_FORMATS
+from .formats import GENERAL, HARMONY, TOOL_FORMATS
 from .names import NONE, REASONING_NAMES, RESPONSE_TEMPLATE, TOOL_NAMES, normalize
-from .syntax import ReasoningFormat, ToolFormat
+from .reasoning_formats import REASONING_FORMATS
+from .sample import Sample, best_fit
+from .syntax import ReasoningFormat, ToolFormat, marker_of
 
 # A rule is a format and the strings that a template must all hold. The first match wins.
 _Rules = tuple[tuple[str, ...], ...]
-_UNSUPPORTED = "unsupported"
 _HARMONY_RULE = (HARMONY, "<|channel|>", "<|message|>", "functions.")
 
 _TOOL_RULES: _Rules = (
-    (_UNSUPPORTED, "]<]minimax[>["),
     _HARMONY_RULE,
+    ("minimax_m3", "]<]minimax[>["),
+    ("muse", "<atem:function_calls>"),
+    ("inkling", "<|content_invoke_tool_json|>"),
+    ("solar", "<|tool_call:begin|>"),
+    ("kimi_k3", "<|open|>", "<|sep|>"),
+    ("k2_horizon", "<ifm|tool_call>"),
+    ("plamo3", "<|plamo:begin_"),
+    ("step3", "<steptml:invoke"),
+    ("gigachat35", "｜GCML｜"),
+    ("gigachat3", "<|role_sep|>", "function"),
+    ("iquest_q1", "<iquest_tool_call>"),
+    ("xing4_0", "<param_key>"),
+    ("minicpm5", "<param name="),
+    ("internlm", "<|action_start|>"),
+    ("nemotron", "<TOOLCALL>"),
+    ("granite_20b_fc", "<function_call>"),
     ("gemma4", "<|tool_call>"),
     ("functiongemma", "<start_function_call>"),
     ("dsml", "｜DSML｜"),
@@ -41,7 +57,10 @@ _TOOL_RULES: _Rules = (
     ("phi4_mini", "functools["),
     ("phi4_mini", "<|/tool|>"),
     ("hunyuan_a13b", "<tool_calls>", "<|extra_0|>"),
+    ("jamba", "<tool_calls>["),
+    ("llama_json", "<|header_start|>", '"parameters":'),
     ("pythonic", "<|header_start|>"),
+    ("pythonic", "[func_name1("),
     ("hermes", "<tool_call>", "arguments"),
     ("llama_json", "<|start_header_id|>", '"parameters":'),
 )
@@ -52,7 +71,14 @@ _REASONING_RULES: _Rules = (
     ("seed", "seed:think"),
     ("cohere", "<|START_THINKING|>"),
     ("mistral", "[THINK]"),
+    ("minimax_m3", "<mm:think>"),
+    ("ernie55", "<ernie:think>"),
+    ("k2_horizon", "<ifm|think"),
+    ("plamo3", "<|plamo:begin_", "think"),
+    ("apriel", "Here are my reasoning steps:"),
     ("hy_v3", "<think{"),
+    ("think", "<minimax:tool_call>"),
+    ("hunyuan_a13b", "</think>", "<|extra_0|>"),
     ("ernie45", "<think>", "<response>"),
     ("ernie45", "</think>", "<response>"),
     ("hunyuan_a13b", "<think>", "<answer>"),
@@ -64,8 +90,10 @@ _REASONING_RULES: _Rules = (
     ("kimi", "◁think▷"),
 )
 
-# A template cannot tell these apart, and LocalAI never injects the first: there the name decides.
-_REFINES = {"mimo": "qwen3_xml"}
+# A template cannot tell these apart, so there the parser's name decides.
+_REFINES = {("mimo", "qwen3_xml"), ("hunyuan_a13b", "jamba"), ("hunyuan_a13b", "think")}
+# These formats frame the whole turn, so their calls cannot be read without their reasoning row.
+_WHOLE_TURN = (HARMONY, "muse", "inkling", "solar", "kimi_k3", "functionary_v32")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +110,9 @@ class _Choice:
     name: str | None
     why: str
     forced: bool = False
+    row: ToolFormat | None = (
+        None  # with its dialects in order, if a sample has shown which is first
+    )
 
 
 def choose_formats(
@@ -92,12 +123,15 @@ def choose_formats(
     tool_parser: str | None = None,
     reasoning_parser: str | None = None,
     has_response_template: bool = False,
+    sample: Sample | None = None,
 ) -> Formats:
     """Tries `*_format`, the chat template, the checkpoint's response_template, then `*_parser`.
 
     The parser names come last because LocalAI guesses them from the model's id, often wrongly.
+    With a `sample`, the template's word counts only for a format that reads its rendered call, and
+    a model for which nothing else is found gets the general format.
     """
-    chooser = _Chooser(template or "", has_response_template)
+    chooser = _Chooser(template or "", has_response_template, sample)
     tool = chooser.choose("tool", tool_format, tool_parser, TOOL_NAMES, _TOOL_RULES)
     reasoning = chooser.choose(
         "reasoning", reasoning_format, reasoning_parser, REASONING_NAMES, _REASONING_RULES
@@ -114,13 +148,20 @@ def choose_formats(
         reasoning = chooser.choose(
             "reasoning", None, reasoning_parser, REASONING_NAMES, _REASONING_RULES
         )
-    if tool.name == HARMONY and reasoning.name not in (HARMONY, NONE):
-        reasoning = _Choice(HARMONY, "the tool format is harmony")
+    if tool.name in _WHOLE_TURN and reasoning.name not in (tool.name, NONE):
+        reasoning = _Choice(tool.name, f"the tool format is {tool.name}")
+    if tool.name is None and sample:
+        why = (
+            "no call syntax of this model's own is known, so tools are described in the system turn"
+        )
+        tool = _Choice(GENERAL, why)
 
     row = TOOL_FORMATS.get(tool.name or "")
+    if row and sample and tool.forced and (fit := best_fit(sample, [row])):
+        tool = replace(tool, row=fit.format)
     evidence = template or normalize(tool_format or tool_parser or "")
     return Formats(
-        tool=row.preferring(evidence) if row else None,
+        tool=tool.row or (row and row.preferring(evidence)),
         reasoning=REASONING_FORMATS.get(reasoning.name or ""),
         use_response_template=tool.name == RESPONSE_TEMPLATE,
         reasons=(
@@ -132,7 +173,8 @@ def choose_formats(
 
 
 class _Chooser:
-    def __init__(self, template: str, has_response_template: bool) -> None:
+    def __init__(self, template: str, has_response_template: bool, sample: Sample | None) -> None:
+        self.sample = sample
         self.template = template
         self.has_response_template = has_response_template
         self.warnings: list[str] = []
@@ -153,28 +195,41 @@ class _Chooser:
             return _Choice(forced, f"set by {kind}_format:{override}", forced=True)
 
         choice = self._detect(rules)
-        if hinted and (choice is None or _REFINES.get(hinted, "") == choice.name):
+        if kind == "tool" and self.sample:
+            choice = self._verify(self.sample, choice, hinted)
+        if choice is None and self.has_response_template:
+            choice = _Choice(RESPONSE_TEMPLATE, "the checkpoint has a response_template")
+        if hinted and (choice is None or (hinted, choice.name) in _REFINES):
             return _Choice(hinted, f"named by {kind}_parser:{hint}")
         if choice is None:
             return _Choice(None, "no known marker is in the chat template")
         if hinted and hinted != choice.name:
             note = f"{kind}_parser:{hint} is overruled; {kind}_format:{hint} would force it"
-            return _Choice(choice.name, f"{choice.why} ({note})")
+            return replace(choice, why=f"{choice.why} ({note})")
         return choice
 
     def _detect(self, rules: _Rules) -> _Choice | None:
         for name, *needles in rules:
             if all(needle in self.template for needle in needles):
-                why = f"the chat template has {' and '.join(needles)}"
-                if name != _UNSUPPORTED:
-                    return _Choice(name, why)
-                if not self.has_response_template:
-                    self.warnings.append(f"this model's tool calls are not supported: {why}")
-                    return _Choice(None, why)
-                break
-        if self.has_response_template:
-            return _Choice(RESPONSE_TEMPLATE, "the checkpoint has a response_template")
+                return _Choice(name, f"the chat template has {' and '.join(needles)}")
         return None
+
+    def _verify(self, sample: Sample, marked: _Choice | None, hinted: str | None) -> _Choice | None:
+        """`marked` is what the template's markers suggest. None leaves the choice to the hint."""
+        names = dict.fromkeys([marked and marked.name, hinted, *TOOL_FORMATS])
+        rows = [TOOL_FORMATS[name] for name in names if name in TOOL_FORMATS and name != GENERAL]
+        if sample.text and (fit := best_fit(sample, (r.preferring(self.template) for r in rows))):
+            # A template may ask the model for a marker, and then leave it out of past calls.
+            asked = TOOL_FORMATS.get((marked and marked.name) or "")
+            if asked and fit.format.dialects[0].bare and not asked.dialects[0].bare:
+                return marked
+            why = "it reads back the call that the chat template renders"
+            return _Choice(fit.format.name, why, row=fit.format)
+        if row := TOOL_FORMATS.get(hinted or ""):
+            # With no call to test, markers still outweigh a hint that the template never mentions.
+            is_mentioned = any(marker_of(d.open) in self.template for d in row.dialects)
+            return None if sample.text or is_mentioned else marked
+        return marked
 
     def _resolve(self, option: str, value: str | None, names: dict[str, str]) -> str | None:
         if not value or not (spelling := normalize(value)):

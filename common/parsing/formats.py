@@ -1,15 +1,15 @@
-"""The table of formats. syntax.py explains the columns."""
+"""The table of tool-call formats. syntax.py explains the columns."""
 
 from dataclasses import replace
 
 from .syntax import (
-    Block,
     CallSyntax,
+    Channels,
+    Elements,
     Envelope,
     Gemma,
     Json,
     Python,
-    ReasoningFormat,
     Tagged,
     ToolFormat,
 )
@@ -35,17 +35,17 @@ def _function_block(tag: str, pad: str = "\n", trims_newline: bool = True) -> Ca
     return CallSyntax(f"<{tag}>\n", parameter, head, tail, close=f"\n</{tag}>", joiner="\n")
 
 
-def _invoke_section(tag: str) -> CallSyntax:
-    parameter = Tagged('<parameter name="{key}">', "</parameter>\n")
-    head, tail = '<invoke name="{name}">\n', "</invoke>\n"
+def _invoke_section(tag: str, prefix: str = "") -> CallSyntax:
+    parameter = Tagged(f'<{prefix}parameter name="{{key}}">', f"</{prefix}parameter>\n")
+    head, tail = f'<{prefix}invoke name="{{name}}">\n', f"</{prefix}invoke>\n"
     return CallSyntax(f"<{tag}>\n", parameter, head, tail, between="", close=f"</{tag}>")
 
 
-def _dsml(section: str, *hints: str, space: str = "") -> CallSyntax:
-    tag = f"｜DSML｜{space}"
+def _dsml(section: str, *hints: str, tag: str = "｜DSML｜") -> CallSyntax:
+    opener = f'<{tag}parameter name="{{key}}"'
     return CallSyntax(
         f"<{tag}{section}>\n",
-        Tagged(f'<{tag}parameter name="{{key}}" string="{{string}}">', f"</{tag}parameter>\n"),
+        Tagged(opener + ' string="{string}">', f"</{tag}parameter>\n", variants=(opener + ">",)),
         head=f'<{tag}invoke name="{{name}}">\n',
         tail=f"</{tag}invoke>\n",
         between="",
@@ -55,11 +55,9 @@ def _dsml(section: str, *hints: str, space: str = "") -> CallSyntax:
     )
 
 
-def _glm(gap: str, *hints: str) -> CallSyntax:
-    pair = Tagged(f"<arg_key>{{key}}</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
-    return CallSyntax(
-        "<tool_call>", pair, f"{{name}}{gap}", "</tool_call>", joiner=gap, hints=hints
-    )
+def _pairs(tag: str, gap: str, *hints: str, word: str = "arg") -> CallSyntax:
+    pair = Tagged(f"<{word}_key>{{key}}</{word}_key>{gap}<{word}_value>", f"</{word}_value>{gap}")
+    return CallSyntax(f"<{tag}>", pair, f"{{name}}{gap}", f"</{tag}>", joiner=gap, hints=hints)
 
 
 def _hunyuan(separator: str, gap: str) -> CallSyntax:
@@ -74,6 +72,17 @@ def _hunyuan(separator: str, gap: str) -> CallSyntax:
     )
 
 
+def _plamo(part: str, inside: str) -> str:
+    return f"<|plamo:begin_{part}:plamo|>{inside}<|plamo:end_{part}:plamo|>"
+
+
+def _with_channels(name: str, channels: Channels, call: CallSyntax, stop: str) -> ToolFormat:
+    joiner = call.joiner if call.between is not None else channels.ends[0] + channels.start
+    return ToolFormat(name, (replace(call, joiner=joiner),), (stop,), channels)
+
+
+_HERMES = _json_block("tool_call")
+_BARE_LIST = replace(_json_list(""), bare=True)
 _LLAMA = CallSyntax("", Envelope(arguments_key="parameters"), between="; ", bare=True)
 _DEEPSEEK_V31 = CallSyntax(
     "<｜tool▁calls▁begin｜>",
@@ -114,7 +123,7 @@ _COHERE = _json_list(
 _DSML = (
     _dsml("function_calls", "function_calls"),
     _dsml("tool_calls", "tool_calls>", "v4"),
-    _dsml("calls", " calls>", " invoke name", "v4", "v41", space=" "),
+    _dsml("calls", " calls>", " invoke name", "v4", "v41", tag="｜DSML｜ "),
 )
 _PYTHONIC = (
     replace(_python_list("", ""), bare=True),
@@ -132,6 +141,130 @@ _FUNCTIONGEMMA = CallSyntax(
     "<start_function_call>", Gemma("<escape>"), "call:{name}", close="<end_function_call>"
 )
 
+_GLM = (_pairs("tool_call", "\n"), _pairs("tool_call", "", "</arg_key><arg_value>", "glm47"))
+_PHI4_MINI = (
+    _json_list("functools"),
+    replace(_json_list("<|tool_call|>", "<|/tool_call|>"), hints=("<|/tool|>",)),
+)
+_XLAM = (
+    _BARE_LIST,
+    replace(_json_list("```json\n", "\n```"), bare=True),
+    _json_list("<tool_call>", "</tool_call>"),
+    _json_list("[TOOL_CALLS]"),
+)
+_INTERNLM = CallSyntax("<|action_start|><|plugin|>\n", _ENVELOPE, close="<|action_end|>")
+_GIGACHAT3 = (
+    CallSyntax("<|message_sep|>\n\nfunction call<|role_sep|>\n", _ENVELOPE),
+    CallSyntax("<|function_call|>", _ENVELOPE, hints=("<|function_call|>",)),
+)
+_MINIMAX_M1 = CallSyntax("<tool_calls>\n", _ENVELOPE, between="\n", close="\n</tool_calls>")
+_COMMAND_R = _json_list("Action:\n```json\n", "\n```", Envelope("tool_name", "parameters"))
+_FUNCTIONARY = CallSyntax("<function=", Json(), "{name}>", close="</function>")
+_FUNCTIONARY_V32 = (
+    CallSyntax("", Json(), "{name}\n", between=">>>", bare=True),
+    CallSyntax(">>>", Json(), "{name}\n"),
+)
+_PLAMO3 = CallSyntax(
+    "<|plamo:begin_tool_requests:plamo|>",
+    Json(),
+    head="<|plamo:begin_tool_request:plamo|>"
+    + _plamo("tool_name", "{name}")
+    + "<|plamo:begin_tool_arguments:plamo|><|plamo:constrain|>json<|plamo:msg|>",
+    tail="<|plamo:end_tool_arguments:plamo|><|plamo:end_tool_request:plamo|>",
+    between="",
+    close="<|plamo:end_tool_requests:plamo|>",
+    open_optional=True,
+)
+_K2_KEY = "<ifm|arg_key>{key}</ifm|arg_key>\n"
+_K2_TAGGED = CallSyntax(
+    "<ifm|tool_calls>\n",
+    Tagged(
+        f"{_K2_KEY}<ifm|arg_value>",
+        "</ifm|arg_value>\n",
+        variants=(_K2_KEY + "<ifm|arg_type>{stated}</ifm|arg_type>\n<ifm|arg_value>",),
+    ),
+    head="<ifm|tool_call>{name}\n",
+    tail="</ifm|tool_call>\n",
+    between="",
+    close="</ifm|tool_calls>",
+    open_optional=True,
+)
+_K2_HORIZON = (_K2_TAGGED, replace(_K2_TAGGED, arguments=_ENVELOPE, head="<ifm|tool_call>"))
+_KIMI_K3 = CallSyntax(
+    "<|open|>tools<|sep|>",
+    Tagged(
+        '<|open|>argument key="{key}" type="{type}"<|sep|>',
+        "<|close|>argument<|sep|>",
+        variants=('<|open|>argument key="{key}"<|sep|>',),
+    ),
+    head='<|open|>call tool="{name}" index="{counter}"<|sep|>',
+    tail="<|close|>call<|sep|>",
+    between="",
+    close="<|close|>tools<|sep|>",
+)
+_MINICPM5 = CallSyntax(
+    "<function",
+    Tagged('<param name="{key}">', "</param>", allows_cdata=True),
+    head=' name="{name}">',
+    tail="</function>",
+    joiner="\n",
+)
+_STEP3_TYPE = "function<｜tool_sep｜>"
+_STEP3 = CallSyntax(
+    "<｜tool_calls_begin｜>\n",
+    Tagged('<steptml:parameter name="{key}">', "</steptml:parameter>\n"),
+    head=f'<｜tool_call_begin｜>{_STEP3_TYPE}<steptml:invoke name="{{name}}">\n',
+    tail="</steptml:invoke><｜tool_call_end｜>\n",
+    between="",
+    close="<｜tool_calls_end｜>",
+)
+_M3 = "]<]minimax[>["
+_MINIMAX_M3 = CallSyntax(
+    f"{_M3}<tool_call>\n",
+    Elements(_M3),
+    head=f'{_M3}<invoke name="{{name}}">',
+    tail=f"{_M3}</invoke>\n",
+    between="",
+    close=f"{_M3}</tool_call>",
+    open_optional=True,
+)
+
+MUSE_CHANNELS = Channels(
+    "<|start|>assistant", ("<|eom|>", "<|eot|>"), " to=self<|message|>", " to=user<|message|>"
+)
+_MUSE_CALL = replace(
+    _invoke_section("atem:function_calls", "atem:"), between=None, address=" to={name}<|message|>"
+)
+_INKLING_CALL = CallSyntax(
+    "<|content_invoke_tool_json|>", Envelope(arguments_key="args"), address="{name}"
+)
+INKLING_CHANNELS = Channels(
+    "<|message_model|>",
+    ("<|end_message|>", "<|content_model_end_sampling|>"),
+    "<|content_thinking|>",
+    "<|content_text|>",
+    call_kinds=(_INKLING_CALL.open,),
+)
+SOLAR_CHANNELS = Channels(
+    "<|begin|>assistant", ("<|end|>", "<|calls|>"), "<|think|>", "<|content|>"
+)
+_SOLAR_CALL = CallSyntax(
+    "<|tool_calls|>",
+    Json(),
+    head="<|tool_call:begin|>{id}<|tool_call:name|>{name}<|tool_call:args|>",
+    tail="<|tool_call:end|>",
+    between="",
+)
+
+# For a model with no call syntax of its own. It is asked for the first dialect.
+GENERAL = "general"
+_GENERAL = (
+    _HERMES,
+    _json_list("<tool_call>", "</tool_call>"),
+    replace(_LLAMA, arguments=_ENVELOPE),
+    _BARE_LIST,
+)
+
 # Harmony's channels have their own reader. The row gives grammars the spelling of a call.
 HARMONY = "harmony"
 _HARMONY = CallSyntax(
@@ -142,12 +275,22 @@ TOOL_FORMATS = {
     row.name: row
     for row in (
         # A JSON object holds the name and the arguments.
-        ToolFormat("hermes", (_json_block("tool_call"),)),
+        ToolFormat("hermes", (_HERMES,)),
+        ToolFormat(GENERAL, _GENERAL),
         ToolFormat("longcat", (_json_block("longcat_tool_call"),)),
+        ToolFormat("minimax_m1", (_MINIMAX_M1,)),
         ToolFormat("llama_json", (_LLAMA, replace(_LLAMA, open="<|python_tag|>", bare=False))),
         ToolFormat("mistral", _MISTRAL),
         ToolFormat("granite3", _GRANITE3),
-        ToolFormat("phi4_mini", (_json_list("functools"),)),
+        ToolFormat("phi4_mini", _PHI4_MINI),
+        ToolFormat("jamba", (_json_list("<tool_calls>", "</tool_calls>"),)),
+        ToolFormat("nemotron", (_json_list("<TOOLCALL>", "</TOOLCALL>"),)),
+        ToolFormat("xlam", _XLAM),
+        ToolFormat("internlm", (_INTERNLM,)),
+        ToolFormat("gigachat3", _GIGACHAT3),
+        ToolFormat("granite_20b_fc", (CallSyntax("<function_call> ", _ENVELOPE, joiner="\n"),)),
+        ToolFormat("ergo", (CallSyntax("<ctrl3>", _ENVELOPE, close="<ctrl4>"),)),
+        ToolFormat("command_r", (_COMMAND_R,)),
         ToolFormat("hunyuan_a13b", (_json_list("<tool_calls>", "</tool_calls>"),)),
         ToolFormat("cohere", (_COHERE,)),
         ToolFormat(
@@ -157,12 +300,23 @@ TOOL_FORMATS = {
         ToolFormat("deepseek_v3", (_DEEPSEEK_V3, _DEEPSEEK_V31)),
         ToolFormat("deepseek_v31", (_DEEPSEEK_V31, _DEEPSEEK_V3)),
         ToolFormat("kimi_k2", (_KIMI,)),
+        ToolFormat("plamo3", (_PLAMO3,)),
+        ToolFormat("functionary", (_FUNCTIONARY,)),
+        ToolFormat("functionary_v32", _FUNCTIONARY_V32),
         # Tagged parameters with raw values.
         ToolFormat("qwen3_xml", (replace(_function_block("tool_call"), open_optional=True),)),
         ToolFormat("seed_oss", (_function_block("seed:tool_call", pad=""),)),
         ToolFormat("zaya", (_function_block("zyphra_tool_call"),)),
         ToolFormat("mimo", (_function_block("tool_call", pad="", trims_newline=False),)),
-        ToolFormat("glm", (_glm("\n"), _glm("", "</arg_key><arg_value>", "glm47"))),
+        ToolFormat("glm", _GLM),
+        ToolFormat("iquest_q1", (_pairs("iquest_tool_call", ""),)),
+        ToolFormat("xing4_0", (_pairs("tool_call", "", word="param"), _HERMES)),
+        ToolFormat("k2_horizon", _K2_HORIZON),
+        ToolFormat("kimi_k3", (_KIMI_K3,)),
+        ToolFormat("minicpm5", (_MINICPM5,)),
+        ToolFormat("step3", (_STEP3, replace(_STEP3, head=_STEP3.head.replace(_STEP3_TYPE, "")))),
+        ToolFormat("gigachat35", (_dsml("tool_calls", tag="｜GCML｜"),), ("<|message_sep|>",)),
+        ToolFormat("minimax_m3", (_MINIMAX_M3,)),
         ToolFormat("minimax_m2", (_invoke_section("minimax:tool_call"),)),
         ToolFormat("dots", (_invoke_section("dots_function_call"),)),
         ToolFormat("ernie55", (_invoke_section("ernie:tool_call"),)),
@@ -174,40 +328,12 @@ TOOL_FORMATS = {
         ToolFormat("lfm2", _LFM2),
         ToolFormat("olmo3", (_OLMO3,)),
         # Gemma notation.
-        ToolFormat("gemma4", (_GEMMA4,), ("<|tool_response>",)),
+        ToolFormat("gemma4", (_GEMMA4, replace(_GEMMA4, head=":{name}")), ("<|tool_response>",)),
         ToolFormat("functiongemma", (_FUNCTIONGEMMA,), ("<start_function_response>",)),
         # Channels.
         ToolFormat(HARMONY, (_HARMONY,), ("<|call|>", "<|return|>")),
-    )
-}
-
-_THINK = Block("<think>", ("</think>",))
-_GRANITE_CLOSE = ("Here is my response:", "Here's my response:")
-
-REASONING_FORMATS = {
-    row.name: row
-    for row in (
-        ReasoningFormat("think", (_THINK,)),
-        ReasoningFormat("mistral", (Block("[THINK]", ("[/THINK]",)), _THINK)),
-        ReasoningFormat("seed", (Block("<seed:think>", ("</seed:think>",)),)),
-        ReasoningFormat("hy_v3", (Block("<think{suffix}>", ("</think{suffix}>",)),)),
-        ReasoningFormat("gemma4", (Block("<|channel>thought", ("<channel|>",)),)),
-        ReasoningFormat("apertus", (Block("<|inner_prefix|>", ("<|inner_suffix|>",)),)),
-        ReasoningFormat("kimi", (Block("◁think▷", ("◁/think▷",)),)),
-        ReasoningFormat(
-            "cohere",
-            (Block("<|START_THINKING|>", ("<|END_THINKING|>",)),),
-            (("<|START_RESPONSE|>", "<|END_RESPONSE|>"), ("<|START_TEXT|>", "<|END_TEXT|>")),
-        ),
-        ReasoningFormat("ernie45", (_THINK,), (("<response>", "</response>"),)),
-        ReasoningFormat("hunyuan_a13b", (_THINK,), (("<answer>", "</answer>"),)),
-        ReasoningFormat(
-            "granite",
-            (
-                Block("Here is my thought process:", _GRANITE_CLOSE),
-                Block("Here's my thought process:", _GRANITE_CLOSE),
-            ),
-        ),
-        ReasoningFormat(HARMONY, (Block("<|channel|>analysis<|message|>", ("<|end|>",)),)),
+        _with_channels("muse", MUSE_CHANNELS, _MUSE_CALL, stop="<|eot|>"),
+        _with_channels("inkling", INKLING_CHANNELS, _INKLING_CALL, stop=INKLING_CHANNELS.ends[-1]),
+        _with_channels("solar", SOLAR_CHANNELS, _SOLAR_CALL, stop="<|calls|>"),
     )
 }

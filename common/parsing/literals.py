@@ -9,12 +9,18 @@ from .json_values import MAX_DEPTH, CutOff, Faults, encodable, escape
 from .scanner import Reader, Scanner, Sink, markers
 from .syntax import Gemma, Python
 
+POSITIONAL = "\x00"
+"""Begins the stand-in key of a value that the model gave no name."""
+
 _PYTHON_WORD = re.compile(r"""[^\s,:=()\[\]{}'"<]*""")
 _GEMMA_WORD = re.compile(r"[^\n,:\[\]{}<]*")
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _PYTHON_FLOAT = re.compile(r"[-+]?(?=.*[.eE])[0-9_]*\.?[0-9_]*(?:[eE][-+]?[0-9]+)?")
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _BRACKETS = {"{": "}", "[": "]", "(": ")"}
+# Text before a quote which shows that the quote opens another string: a keyword or an operator.
+_BEFORE_NEW_STRING = re.compile(r"\w\s*=\s*\Z|\A\s*[\s+*%]\s*\Z")
+_LOOK_BACK = 32
 
 _ESCAPES = dict(zip("\\'\"abfnrtv", "\\'\"\a\b\f\n\r\t\v", strict=True)) | {"\n": ""}
 _HEX_WIDTHS = {"x": 2, "u": 4, "U": 8}
@@ -42,6 +48,8 @@ class LiteralReader:
         self._brackets: list[_Bracket] = []
         self._after_value = False
         self._comma = False  # held back, since a trailing one is fine here but not in JSON
+        self._has_key = False  # whether any keyword has been read
+        self._num_positional = 0
 
     def arguments(self) -> Reader[None]:
         """Reads a call's arguments, from their opening bracket."""
@@ -68,12 +76,21 @@ class LiteralReader:
                 scanner.advance()
                 self._faults.note()
 
-    def _begin_value(self) -> None:
+    @property
+    def _is_among_keywords(self) -> bool:
+        return bool(self._brackets) and self._brackets[-1].holds_keywords
+
+    def _begin_value(self, is_key: bool = False) -> None:
         if self._after_value:
             self._faults.note()
         if self._comma:
             self._write(", ")
         self._comma, self._after_value = False, True
+        if self._is_among_keywords:
+            self._has_key |= is_key
+            if not self._has_key:
+                self._write(f'"{escape(POSITIONAL)}{self._num_positional}": ')
+                self._num_positional += 1
 
     def _punctuation(self, char: str) -> None:
         inner = self._brackets[-1] if self._brackets else _Bracket("", "")
@@ -98,7 +115,7 @@ class LiteralReader:
             self._faults.note()
 
     def _word(self, word: str, is_key: bool) -> None:
-        self._begin_value()
+        self._begin_value(is_key)
         if is_key:
             self._write(f'"{escape(word)}"')
         elif scalar := _scalar(word):
@@ -107,25 +124,39 @@ class LiteralReader:
             self._faults.note()
 
     def _string(self) -> Reader[bool]:
-        scanner = self._scanner
-        if isinstance(self._notation, Gemma):
-            quote = yield from scanner.accept(self._notation.quote)
-            stops = (quote,)
-        else:
-            quote = yield from scanner.accept('"""', "'''", '"', "'")
-            stops = (quote, "\\")
-        if not quote:
+        scanner, notation = self._scanner, self._notation
+        # Gemma has a token for its quote, yet sometimes writes ordinary ones.
+        raw_quotes = (notation.quote,) if isinstance(notation, Gemma) else ()
+        if not (quote := (yield from scanner.accept(*raw_quotes, '"""', "'''", '"', "'"))):
             return False
         self._begin_value()
         self._write('"')
-        while (stop := (yield from scanner.until(markers(*stops), self._text))) == "\\":
-            scanner.advance()
-            self._write(encodable(escape((yield from self._escape_sequence()))))
-        if not stop:
-            raise CutOff
-        scanner.advance(len(quote))
-        self._write('"')
-        return True
+        stops = markers(quote) if quote in raw_quotes else markers(quote, "\\")
+        may_hold_quotes = len(quote) == 1 and self._is_among_keywords
+        run_start, num_inner = scanner.offset, 0
+        while stop := (yield from scanner.until(stops, self._text)):
+            run = scanner.since(max(run_start, scanner.offset - _LOOK_BACK))
+            scanner.advance(len(stop))
+            if stop == "\\":
+                self._write(encodable(escape((yield from self._escape_sequence()))))
+                continue
+            is_inner = may_hold_quotes and (yield from self._string_goes_on())
+            if (is_inner or num_inner) and _BEFORE_NEW_STRING.search(run):
+                self._faults.note()
+            elif is_inner:
+                self._text(quote)
+                run_start, num_inner = scanner.offset, num_inner + 1
+                continue
+            self._write('"')
+            return True
+        raise CutOff
+
+    def _string_goes_on(self) -> Reader[bool]:
+        """Whether the quote just read was left unescaped, as what follows cannot end a value."""
+        start = self._scanner.offset
+        following = yield from self._scanner.skip_blanks()
+        self._scanner.rewind(start)
+        return following not in ("", ",", ")")
 
     def _text(self, text: str) -> None:
         self._write(escape(text))
@@ -136,7 +167,7 @@ class LiteralReader:
         char = yield from scanner.peek()
         if char in _ESCAPES:
             return _ESCAPES[scanner.advance()]
-        if char == "/" and self._notation == Python(json_spelling=True):
+        if char == "/" and self._notation != Python(json_spelling=False):
             return scanner.advance()
         if digits := (yield from scanner.word(_OCTAL, 3)):
             return chr(int(digits, 8))

@@ -1,6 +1,7 @@
 """The parser names of vLLM and SGLang, past and present, and the format that each one means."""
 
-from .formats import REASONING_FORMATS, TOOL_FORMATS
+from .formats import TOOL_FORMATS
+from .reasoning_formats import REASONING_FORMATS
 
 NONE = "none"
 RESPONSE_TEMPLATE = "response_template"
@@ -19,6 +20,10 @@ _TOOL_ALIASES = {
     "glm": "glm45 glm47 ling3 poolside_v1 flint spark25",
     "dsml": "deepseek_v32 deepseek_v4 deepseek_v41 deepseekv32 deepseekv4 deepseekv41",
     "hy_v3": "hunyuan",
+    "internlm": "interns1",
+    "gigachat35": "gigachat4",
+    "muse": "muse_glimmer musespark",
+    "inkling": "inkling2",
     "pythonic": "llama4_pythonic",
     "harmony": "openai gpt_oss",
     RESPONSE_TEMPLATE: "hf beam",
@@ -29,9 +34,10 @@ _REASONING_ALIASES = {
     "think": """
         deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 dots flint gigachat35 gigachat4 glm45 glm47
         granite_thinking_parser holo2 interns1 iquest_q1 kimi_k2 ling3 mimo minimax minimax_m2
-        nanbeige nemotron_3 nemotron_v3 olmo3 poolside_v1 qwen3 qwen3_thinking qwen4 ripple smollm3
-        step3 step3p5 step5 xing4_0 zaya
+        minicpmv nanbeige nemotron_3 nemotron_v3 olmo3 poolside_v1 qwen3 qwen3_thinking qwen4 ripple
+        smollm3 step3 step3p5 step5 xing4_0 zaya
     """,
+    "muse": "muse_glimmer musespark",
     "seed": "seed_oss",
     "apertus": "apertus2509",
     "hy_v3": "hy_v4 hunyuan",

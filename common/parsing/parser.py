@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .answer import AnswerReader, openers_of
-from .call_reader import Tools
+from .answer import AnswerReader, LastThought, openers_of
+from .channels import ChannelReader
 from .events import Content, Event, Reasoning
 from .formats import HARMONY
 from .harmony import HarmonyReader
 from .scanner import Machine, Reader, Scanner, markers
 from .sink import EventSink
-from .syntax import Block, ReasoningFormat, ToolFormat, for_prompt
+from .syntax import Block, ReasoningFormat, ToolFormat, channels_of, for_prompt
+from .tools import Tools
 
 _NO_REASONING = ReasoningFormat("none", ())
 
@@ -36,10 +37,13 @@ class OutputParser:
         tools: Sequence[Mapping[str, Any]],
     ) -> None:
         self._output = EventSink()
-        self._document: HarmonyReader | _BlockReader
+        self._document: HarmonyReader | ChannelReader | _BlockReader
         if any(row and row.name == HARMONY for row in (tool_format, reasoning_format)):
             has_tools, reasons = bool(tool_format and tools), reasoning_format is not None
             self._document = HarmonyReader(self._output, prompt, has_tools, reasons)
+        elif channels := channels_of(tool_format, reasoning_format):
+            openers = openers_of(tool_format.dialects if tool_format and tools else ())
+            self._document = ChannelReader(self._output, prompt, channels, openers, Tools(tools))
         else:
             self._document = _BlockReader(
                 self._output, prompt, tool_format, reasoning_format, tools
@@ -47,18 +51,26 @@ class OutputParser:
         self._machine = Machine(self._document.read)
         self._find_initial = self._document.markers.find_initial
         self._plain: type[Content] | type[Reasoning] | None = None
+        self._remember = self._output.code.add
 
     def feed(self, text: str) -> list[Event]:
         # Most chunks are plain text in the middle of plain text, and need not wake any reader.
         if self._plain is not None and text and self._find_initial(text) is None:
+            self._remember(text)
             return [self._plain(text)]
         self._machine.feed(text)
         self._plain = self._document.plain_kind() if self._machine.scanner.idle else None
+        output = self._output
+        self._remember = output.code.add if self._plain is Content else output.reasoning.said.append
         return self._output.take()
 
-    def finish(self) -> list[Event]:
-        """Releases what was held back. Call it once, after the last `feed`."""
-        self._machine.finish()
+    def finish(self, reason: str | None = None) -> list[Event]:
+        """Releases what was held back. Call it once, after the last `feed`.
+
+        `reason` is "stop" if the model ended its turn, "length" if it was cut short, or unknown.
+        Some repairs are safe only if nothing more was to come.
+        """
+        self._machine.finish(reason)
         self._output.content.finish()
         return self._output.take()
 
@@ -102,25 +114,47 @@ class _BlockReader:
         opener = yield from scanner.accept(*blocks)
         if block := blocks.get(opener, self._opened):
             yield from self._think(scanner, block)
-            self._output.content.frame()
         else:
             scanner.rewind(start)
+        # A closer with nothing to close is dropped too. MiniMax M3 writes one to skip thinking.
+        strays = [closer for block in blocks.values() for closer in block.close if "<" in closer]
+        openers = (*[opener for opener, _ in self._format.wrappers], *strays)
         reader = AnswerReader(scanner, self._output, self._openers, self._tools)
-        yield from reader.answer(
-            tuple(opener for opener, _ in self._format.wrappers), self._closers
-        )
+        yield from reader.answer(openers, self._closers)
 
     def _think(self, scanner: Scanner, block: Block) -> Reader[None]:
+        output = self._output
+        yield from scanner.skip_blanks()
+        while (yield from scanner.accept(block.open)):
+            yield from scanner.skip_blanks()
+        closer, last = yield from self._read_thoughts(scanner, block)
+        output.content.frame()
+        scanner.advance(len(closer))
+        has_no_answer = bool(last or not closer) and not (yield from scanner.skip_blanks())
+        if last and has_no_answer and scanner.finish_reason != "length":
+            output.events += last.events
+        elif last:
+            output.reasoning.write(last.text)
+        elif has_no_answer and self._opened and scanner.finish_reason == "stop":
+            # The model ignored the block that the prompt opened, so what it wrote is its answer.
+            output.content.write("".join(output.reasoning.said))
+
+    def _read_thoughts(
+        self, scanner: Scanner, block: Block
+    ) -> Reader[tuple[str, LastThought | None]]:
+        """Reads up to the block's closer, and returns that, or "" if the output ends first."""
+        last: LastThought | None = None
+
         # The thoughts get a scanner of their own, so that a call quoted in them, however
         # unfinished, cannot read past the block's closer.
-        closer = ""
+        def read(inner: Scanner) -> Reader[None]:
+            nonlocal last
+            last = yield from AnswerReader(
+                inner, self._output, self._openers, self._tools
+            ).reasoning()
 
-        def read_thoughts(inner: Scanner) -> Reader[None]:
-            reader = AnswerReader(inner, self._output, self._openers, self._tools)
-            return reader.reasoning(is_unclosed=lambda: not closer)
-
-        self._thoughts = thoughts = Machine(read_thoughts)
+        self._thoughts = thoughts = Machine(read)
         closer = yield from scanner.prose(markers(*block.close), thoughts.feed)
-        scanner.advance(len(closer))
-        thoughts.finish()
+        thoughts.finish(scanner.finish_reason)
         self._thoughts = None
+        return closer, last

@@ -8,7 +8,7 @@ from .syntax import ReasoningFormat, for_prompt
 
 class Parser(Protocol):
     def feed(self, text: str) -> list[Event]: ...
-    def finish(self) -> list[Event]: ...
+    def finish(self, reason: str | None = None) -> list[Event]: ...
 
 
 class PrefilledParser:
@@ -34,8 +34,8 @@ class PrefilledParser:
     def feed(self, text: str) -> list[Event]:
         return self._without_prefill(self._parser.feed(text))
 
-    def finish(self) -> list[Event]:
-        return self._without_prefill(self._parser.finish())
+    def finish(self, reason: str | None = None) -> list[Event]:
+        return self._without_prefill(self._parser.finish(reason))
 
     def _without_prefill(self, events: list[Event]) -> list[Event]:
         if not (self._held or self._open_call):
@@ -57,12 +57,12 @@ class PrefilledParser:
             self._held = ""  # It was the start of a marker, which the model has completed.
 
 
-def prompt_for_grammar(reasoning_format: ReasoningFormat | None, prompt: str, prefill: str) -> str:
+def settled_prompt(reasoning_format: ReasoningFormat | None, prompt: str, prefill: str) -> str:
     """The prompt, ending with a marker that shows whether the prefill left the reasoning open."""
     if not (prefill and reasoning_format and reasoning_format.blocks):
         return prompt + prefill
     row = for_prompt(reasoning_format, prompt)
-    block = row.block_starting(prefill) or row.opened_by(prompt)
+    block = row.opened_by(prompt)
     if block and not any(closer in prefill for closer in block.close):
-        return prompt + block.open
+        return prompt
     return prompt + row.blocks[0].close[0]

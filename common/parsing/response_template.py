@@ -58,7 +58,7 @@ class ResponseTemplateParser:
                 self._give_up()
         return _merged(self._output.take())
 
-    def finish(self) -> list[Event]:
+    def finish(self, reason: str | None = None) -> list[Event]:
         try:
             self._handle(self._parser.finalize()[1], at_end=True)
         except Exception:

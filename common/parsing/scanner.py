@@ -40,12 +40,13 @@ def markers(*texts: str) -> Markers:
 class Scanner:
     """A cursor over the stream. Consumed text can be read again until `forget` is called."""
 
-    __slots__ = ("_base", "_past", "buffer", "ended", "idle", "position")
+    __slots__ = ("_base", "_past", "buffer", "ended", "finish_reason", "idle", "position")
 
     def __init__(self) -> None:
         self.buffer = ""
         self.position = 0
         self.ended = False
+        self.finish_reason: str | None = None
         self.idle = False  # in `prose` with nothing held back: plain text may go around the scanner
         self._base = 0
         self._past: list[str] = []
@@ -182,8 +183,8 @@ class Machine:
         self.scanner.push(text)
         next(self._reader, None)
 
-    def finish(self) -> None:
-        self.scanner.ended = True
+    def finish(self, reason: str | None = None) -> None:
+        self.scanner.ended, self.scanner.finish_reason = True, reason
         next(self._reader, None)
 
 

@@ -1,12 +1,11 @@
-"""Which JSON types a tool's schema allows for a parameter, and what a raw value then means."""
+"""Which JSON types a tool's schema allows for a parameter."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
 from ..json_types import is_dict, is_list
-from .json_values import loads
-from .literals import python_to_json
 
 Types = frozenset[str]
 
@@ -33,8 +32,10 @@ def type_of(value: object) -> str:
 
 def resolve(root: Any, reference: Any) -> Any:
     """The target of a local `$ref`, or None."""
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+    if not isinstance(reference, str):
         return None
+    if reference.partition("/")[0] != "#":
+        return _named_definition(root, reference)
     node = root
     for step in unquote(reference).split("/")[1:]:
         if is_list(node):
@@ -45,20 +46,64 @@ def resolve(root: Any, reference: Any) -> Any:
     return node
 
 
-def parameter_types(parameters: Any, key: str) -> Types:
-    """A parameter that the schema does not name is a string."""
-    found = [allowed_types(schema, parameters) for schema in _declarations(parameters, key)]
-    return frozenset[str]().union(*found) or STRING
+def _named_definition(root: Any, reference: str) -> Any:
+    """The definition that has `reference` as its `$id` or its `$anchor`."""
+    for keyword in ("$defs", "definitions"):
+        for node in _dict(_dict(root).get(keyword)).values():
+            if reference in (_dict(node).get("$id"), f"#{_dict(node).get('$anchor')}"):
+                return node
+    return None
 
 
-def _declarations(root: Any, key: str) -> Iterator[Any]:
-    pending = [root]
+class Parameters:
+    """A tool's parameter schema, which may be anything that a client sent. It is read on demand."""
+
+    def __init__(self, schema: Any) -> None:
+        self.schema = schema
+
+    @cached_property
+    def declared(self) -> dict[str, None]:
+        return dict.fromkeys(key for node in self._nodes for key in _dict(node.get("properties")))
+
+    @cached_property
+    def required(self) -> frozenset[str]:
+        names = _list(_dict(self.schema).get("required"))
+        return frozenset(name for name in names if isinstance(name, str))
+
+    @cached_property
+    def is_closed(self) -> bool:
+        """Whether the schema lists its parameters, and does not invite others."""
+        return any("properties" in node for node in self._nodes) and not any(
+            node.get("additionalProperties", False) is not False or "patternProperties" in node
+            for node in self._nodes
+        )
+
+    def types_of(self, key: str) -> Types:
+        """A parameter that the schema does not name is a string."""
+        found = member_schemas(self.schema, self.schema, key)
+        return (allowed_types({"anyOf": found}, self.schema) or STRING) if found else STRING
+
+    @cached_property
+    def _nodes(self) -> list[dict[str, Any]]:
+        return list(_alternatives(self.schema, self.schema))
+
+
+def member_schemas(schema: Any, root: Any, key: str | None) -> list[Any]:
+    """Every schema that `schema` gives for one of its properties, or with no `key` its items."""
+    if key is None:
+        return [node["items"] for node in _alternatives(schema, root) if "items" in node]
+    tables = (_dict(node.get("properties")) for node in _alternatives(schema, root))
+    return [table[key] for table in tables if key in table]
+
+
+def _alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
+    """A schema, and those that its references and unions lead to."""
+    pending = [schema]
     for _ in range(_MAX_STEPS):
         if not pending:
             return
         if is_dict(node := pending.pop()):
-            if is_dict(properties := node.get("properties")) and key in properties:
-                yield properties[key]
+            yield node
             if "$ref" in node:
                 pending.append(resolve(root, node["$ref"]))
             for keyword in ("allOf", "anyOf", "oneOf"):
@@ -101,15 +146,5 @@ def _list(value: Any) -> list[Any]:
     return value if is_list(value) else []
 
 
-def typed_json(text: str, types: Types) -> str | None:
-    """The JSON that a raw value stands for, or None if it stays a string."""
-    try:
-        value = loads(spelled := text.strip())
-    except ValueError:
-        try:
-            value = loads(spelled := python_to_json(text) or "")
-        except ValueError:
-            return None
-    if "string" in types and (isinstance(value, str) or type_of(value) not in types):
-        return None
-    return spelled
+def _dict(value: Any) -> dict[str, Any]:
+    return value if is_dict(value) else {}

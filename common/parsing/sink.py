@@ -3,6 +3,7 @@
 import random
 import string
 
+from .code_spans import CodeSpans
 from .events import CallArguments, CallEnd, CallFailed, CallStart, Content, Event, Reasoning
 
 _ID_ALPHABET = string.ascii_letters + string.digits
@@ -17,11 +18,12 @@ def new_call_id() -> str:
 class Prose:
     """Content or reasoning. Blank space at the start or after a marker waits for what follows."""
 
-    __slots__ = ("_blanks", "_events", "_framed", "_spoken", "holding", "kind")
+    __slots__ = ("_blanks", "_events", "_framed", "_spoken", "holding", "kind", "said")
 
     def __init__(self, events: list[Event], kind: type[Content] | type[Reasoning]) -> None:
         self.kind = kind
         self.holding = True
+        self.said: list[str] = []
         self._events = events
         self._blanks: list[str] = []
         self._framed = False
@@ -29,6 +31,7 @@ class Prose:
 
     def write(self, text: str) -> None:
         if text := self.release(text) if self.holding else text:
+            self.said.append(text)
             self._events.append(self.kind(text))
 
     def release(self, text: str) -> str:
@@ -53,13 +56,12 @@ class Prose:
 
 
 class EventSink:
-    __slots__ = ("_index", "_num_sent", "_open", "arguments", "content", "events", "reasoning")
-
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.content = Prose(self.events, Content)
         self.reasoning = Prose(self.events, Reasoning)
         self.reasoning.frame()
+        self.code = CodeSpans()
         self.arguments: list[str] = []  # of the call being read; readers append to it
         self._index = -1
         self._num_sent = 0

@@ -6,6 +6,8 @@ is; the parser lets blank space vary around every marker. Placeholders:
     {name}     the tool's name           {key}      a parameter's name
     {id}       a call id                 {string}   "true" if the value is text, "false" for JSON
     {header}   Kimi's functions.NAME:N   {suffix}   what a checkpoint appends to its tags
+    {counter}  1 for the first call      {type}     the value's JSON type
+    {stated}   a remark, ignored
 """
 
 import re
@@ -35,6 +37,18 @@ class Tagged:
     before: str
     after: str
     trims_newline: bool = False
+    variants: tuple[str, ...] = ()  # other spellings of `before`, read but never written
+    allows_cdata: bool = False
+
+
+CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
+
+
+@dataclass(frozen=True, slots=True)
+class Elements:
+    """`<key>value</key>`, nested for objects and lists, with `prefix` before every tag."""
+
+    prefix: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +65,7 @@ class Gemma:
     quote: str
 
 
-Arguments = Envelope | Json | Tagged | Python | Gemma
+Arguments = Envelope | Json | Tagged | Elements | Python | Gemma
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,9 +79,25 @@ class CallSyntax:
     between: str | None = None  # None: every call has its own `open` and `close`
     close: str = ""
     joiner: str = ""  # between two such blocks
+    address: str = ""  # the header of a call's message, in a format with channels
     bare: bool = False  # has no marker: counts only at the start, and only for offered tools
     open_optional: bool = False  # the head of an offered tool is a call even without `open`
     hints: tuple[str, ...] = ()  # text in a template or a parser name that speaks for this dialect
+
+
+@dataclass(frozen=True, slots=True)
+class Channels:
+    """A turn is a series of messages. Each is `start`, a header, a body and one of `ends`."""
+
+    start: str
+    ends: tuple[str, ...]  # the first is written when another message follows
+    thinking: str  # the header of reasoning
+    answer: str  # the header of content
+    call_kinds: tuple[str, ...] = ()  # markers that end a header and also open a call
+
+    @property
+    def header_ends(self) -> tuple[str, str]:
+        return pieces(self.thinking)[-1], pieces(self.answer)[-1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +107,7 @@ class ToolFormat:
     name: str
     dialects: tuple[CallSyntax, ...]
     stop_markers: tuple[str, ...] = ()
+    channels: Channels | None = None
 
     def preferring(self, evidence: str) -> "ToolFormat":
         """Puts first the dialect that a template or a parser name speaks for."""
@@ -95,6 +126,7 @@ class ReasoningFormat:
     name: str
     blocks: tuple[Block, ...]
     wrappers: tuple[tuple[str, str], ...] = ()  # around the answer; dropped
+    channels: Channels | None = None
 
     def opened_by(self, prompt: str) -> Block | None:
         end = prompt.rstrip()
@@ -109,7 +141,15 @@ class ReasoningFormat:
         return any(end.endswith(block.close) for block in self.blocks)
 
 
-_BOUNDARY = re.compile(r"(\{\w+\})|\n|(?<=>)|(?=<)|(?<=\])(?=\[)")
+_BOUNDARY = re.compile(
+    r"""
+    (\{\w+\}) | \n | (?<=\])(?=\[)
+    # After or before a tag. Kimi K3 and MiniMax M3 build one marker from several such tokens.
+    | (?<=>) (?<!<\|open\|>) (?<!<\|close\|>) (?<!\[>) (?!>)
+    | (?=<) (?!<\|sep\|>) (?!<\]) (?<!\[>\[)
+    """,
+    re.VERBOSE,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -122,6 +162,10 @@ def marker_of(spelling: str) -> str:
     """The marker that a spelling starts with, or "" if it starts with none."""
     parts = pieces(spelling)
     return parts[0] if parts and not parts[0].startswith("{") else ""
+
+
+def channels_of(*rows: ToolFormat | ReasoningFormat | None) -> Channels | None:
+    return next((row.channels for row in rows if row and row.channels), None)
 
 
 Row = TypeVar("Row", ToolFormat, ReasoningFormat)

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from ..chat.messages import Tool
 from ..chat.template import ChatTemplate, find_template
 from ..config.schema import ModelConfig
 from ..parsing import Formats, OutputParser, choose_formats, response_template
+from ..parsing.formats import GENERAL
 from ..text.tokenizer import Tokenizer
 from .decoding import Parser
 
@@ -30,16 +31,16 @@ class Codec:
         )
         hf = tokenizer.hf
         source = options.chat_template or find_template(config.tokenizer_path, hf)
-        template = ChatTemplate(source, hf.special_tokens_map) if source else None
-        formats = choose_formats(
-            template.source if template else None,
-            tool_format=options.tool_format,
-            reasoning_format=options.reasoning_format,
-            tool_parser=options.tool_parser,
-            reasoning_parser=options.reasoning_parser,
-            has_response_template=response_template.available()
-            and bool(getattr(hf, "response_template", None)),
-        )
+        choices: dict[str, Any] = {
+            "tool_format": options.tool_format,
+            "reasoning_format": options.reasoning_format,
+            "tool_parser": options.tool_parser,
+            "reasoning_parser": options.reasoning_parser,
+            "has_response_template": bool(getattr(hf, "response_template", None))
+            and response_template.available(),
+        }
+        template = ChatTemplate(source, hf.special_tokens_map, **choices) if source else None
+        formats = template.formats if template else choose_formats(None, **choices)
         for warning in formats.warnings:
             log.warning("%s", warning)
         for reason in formats.reasons if config.checkpoint.task == "generate" else ():
@@ -60,11 +61,12 @@ class Codec:
         return self.formats.tool is not None or self.formats.use_response_template
 
     def new_parser(self, prompt: str, tools: Sequence[Tool]) -> Parser | None:
-        """None if no format is known for this model."""
+        """None if the output can hold neither calls nor reasoning."""
         formats = self.formats
         if formats.use_response_template:
             hf = self.tokenizer.hf
             return response_template.ResponseTemplateParser(hf, prompt=prompt, tools=tools)
-        if formats.tool or formats.reasoning:
+        has_calls = formats.tool and (tools or formats.tool.name != GENERAL)
+        if has_calls or formats.reasoning:
             return OutputParser(formats.tool, formats.reasoning, prompt=prompt, tools=tools)
         return None

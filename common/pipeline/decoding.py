@@ -3,12 +3,14 @@
 from collections.abc import Collection, Sequence
 
 from ..engine import PromptInfo, Step
+from ..parsing import Content, Event
 from ..parsing.prefill import Parser
 from ..text.detokenizer import Detokenizer
-from ..text.stop import StopMatcher
+from ..text.stop import AnswerStopMatcher, StopMatcher
 from .request import Output
 
 NO_PROMPT = PromptInfo(0)
+Stops = StopMatcher | AnswerStopMatcher
 
 
 class SequenceDecoder:
@@ -20,7 +22,7 @@ class SequenceDecoder:
         stop_token_ids: Collection[int],
         min_tokens: int,
         detokenizer: Detokenizer | None,
-        stops: StopMatcher | None,
+        stops: Stops | None,
         parser: Parser | None,
     ) -> None:
         self._index = index
@@ -48,29 +50,38 @@ class SequenceDecoder:
         if self._detokenizer and self._stops:
             text, count = self._read_up_to_stop(spoken, self._detokenizer, self._stops)
             if self._stops.match is not None:
-                reason, matched = "stop", self._stops.match
                 token_ids, logprobs = token_ids[:count], logprobs and logprobs[:count]
             elif reason:
                 text += self._stops.finish() + self._detokenizer.finish()
+            if self._stops.match is not None:
+                reason, matched = "stop", self._stops.match
         elif self._detokenizer:
             text = self._detokenizer.feed(spoken)
             text += self._detokenizer.finish() if reason else ""
 
         events = self._parser.feed(text) if self._parser else None
         if reason and self._parser:
-            events = [*(events or ()), *self._parser.finish()]
+            events = [*(events or ()), *self._finish(self._parser, reason, matched)]
         self._num_tokens += len(token_ids)
         progress = self._prompt, self._num_tokens, reason, matched, self._prompt_token_ids
         return Output(self._index, token_ids, text, events, logprobs, *progress)
 
+    def _finish(self, parser: Parser, reason: str, matched: str | int | None) -> list[Event]:
+        # A stop string says nothing of whether the model had finished.
+        events = parser.finish(None if isinstance(matched, str) else reason)
+        stops = self._stops
+        if isinstance(stops, AnswerStopMatcher) and not stops.has_seen_answer:
+            return [Content(stops.cut(e.text)) if isinstance(e, Content) else e for e in events]
+        return events
+
     def _read_up_to_stop(
-        self, token_ids: list[int], detokenizer: Detokenizer, stops: StopMatcher
+        self, token_ids: list[int], detokenizer: Detokenizer, stops: Stops
     ) -> tuple[str, int]:
         """Token by token, so that text and counts do not depend on how steps were merged."""
         pieces: list[str] = []
         for count, token_id in enumerate(token_ids, self._num_tokens + 1):
             piece = detokenizer.feed((token_id,))
-            pieces.append(piece if count <= self._min_tokens else stops.feed(piece))
+            pieces.append(stops.skip(piece) if count <= self._min_tokens else stops.feed(piece))
             if stops.match is not None:
                 break
         return "".join(pieces), len(pieces)

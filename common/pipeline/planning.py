@@ -18,13 +18,14 @@ from ..engine.context import clamp_max_tokens
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest, Unsupported
 from ..parsing import starts_in_reasoning
-from ..parsing.prefill import Parser, PrefilledParser, prompt_for_grammar
+from ..parsing.answer_start import AnswerStart
+from ..parsing.prefill import Parser, PrefilledParser, settled_prompt
 from ..parsing.syntax import for_prompt
 from ..text.detokenizer import Detokenizer
 from ..text.json_input import read_json
-from ..text.stop import StopMatcher
+from ..text.stop import AnswerStopMatcher, StopMatcher
 from .codec import Codec
-from .decoding import SequenceDecoder
+from .decoding import SequenceDecoder, Stops
 from .prompting import EncodedPrompt, PromptEncoder
 from .request import BASE_MODEL, Request
 from .sampling import for_sequence, normalize
@@ -87,7 +88,7 @@ class Planner:
         if (top := request.sampling.prompt_logprobs) is not None:
             size = request.n * (length - request.sampling.prompt_logprobs_start) * (1 + top)
             self._config.limits.check("max_reply_tokens", size, "logprobs of the prompt")
-        opening = prompt_for_grammar(self._codec.formats.reasoning, prompt.head, prompt.prefill)
+        opening = settled_prompt(self._codec.formats.reasoning, prompt.head, prompt.prefill)
         turn = self._request_turn(request, opening)
         sampling = self._complete_sampling(request, length, is_constrained=turn is not None)
         shared = GenerateRequest(
@@ -224,8 +225,19 @@ class Planner:
             stop_token_ids=sampling.stop_token_ids,
             min_tokens=sampling.min_tokens,
             detokenizer=Detokenizer(tokenizer, hidden_ids) if needs_text or stops else None,
-            stops=StopMatcher(stops, include_match=request.include_stop) if stops else None,
+            stops=self._new_stops(stops, request, prompt) if stops else None,
             parser=self._new_parser(request, prompt) if _is_parsed(request) else None,
+        )
+
+    def _new_stops(self, stops: list[str], request: Request, prompt: EncodedPrompt) -> Stops:
+        reasoning = self._codec.formats.reasoning
+        if not (reasoning and _is_parsed(request)):
+            return StopMatcher(stops, include_match=request.include_stop)
+        return AnswerStopMatcher(
+            stops,
+            AnswerStart(reasoning, settled_prompt(reasoning, prompt.head, prompt.prefill)),
+            tokens=self._codec.tokenizer.added_tokens,
+            include_match=request.include_stop,
         )
 
     def _new_parser(self, request: Request, prompt: EncodedPrompt) -> Parser | None:

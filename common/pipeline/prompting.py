@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ..chat.escape import ControlTokenEscaper, make_cuts_invisible, split_at_cuts
+from ..chat.escape import ControlTokenEscaper, encode_with_cuts, make_cuts_invisible
 from ..chat.messages import Chat
 from ..chat.prefill import Rendered
 from ..config.schema import ModelConfig
@@ -60,9 +60,7 @@ class PromptEncoder:
     def _tokenize(self, prompt: Chat | str, text: str) -> list[int]:
         if isinstance(prompt, str):
             return self._tokenizer.encode(text)
-        # The template wrote its own special tokens, so none are added.
-        pieces = (self._tokenizer.encode(p, add_special_tokens=False) for p in split_at_cuts(text))
-        return [token_id for piece in pieces for token_id in piece]
+        return encode_with_cuts(self._tokenizer, text)
 
     def _write(self, prompt: Chat | str, request: Request) -> Rendered:
         items: list[Modality] = [item.modality for item in request.media]

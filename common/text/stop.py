@@ -1,7 +1,9 @@
 """Stop strings, matched across token borders."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+
+from ..parsing.answer_start import AnswerStart
 
 
 class StopMatcher:
@@ -29,6 +31,10 @@ class StopMatcher:
         self._held = text[cut:]
         return text[:cut]
 
+    def skip(self, text: str) -> str:
+        """Passes on text in which no stop string may fire."""
+        return text
+
     def finish(self) -> str:
         held, self._held = self._held, ""
         return held
@@ -39,3 +45,52 @@ class StopMatcher:
         suffix = text[start:]
         index = bisect.bisect_left(self._stops, suffix)
         return index < len(self._stops) and self._stops[index].startswith(suffix)
+
+
+class AnswerStopMatcher:
+    """Matches stop strings in the answer alone, so that a model may think about them.
+
+    A stop string that is one of `tokens` is meant as a stop token, and ends the reasoning too.
+    """
+
+    def __init__(
+        self,
+        stops: Collection[str],
+        answer_start: AnswerStart,
+        *,
+        tokens: Collection[str] = (),
+        include_match: bool = False,
+    ) -> None:
+        self._answer_start = answer_start
+        self._in_reasoning = StopMatcher(
+            (stop for stop in stops if stop in tokens), include_match=include_match
+        )
+        self._in_answer = StopMatcher(stops, include_match=include_match)
+
+    @property
+    def match(self) -> str | None:
+        return self._in_reasoning.match or self._in_answer.match
+
+    @property
+    def has_seen_answer(self) -> bool:
+        return self._answer_start.is_found
+
+    def feed(self, text: str) -> str:
+        return self._match(*self._answer_start.split(text))
+
+    def skip(self, text: str) -> str:
+        return "".join(self._answer_start.split(text))
+
+    def finish(self) -> str:
+        text = self._match(*self._answer_start.finish())
+        return text + self._in_reasoning.finish() + self._in_answer.finish()
+
+    def cut(self, answer: str) -> str:
+        """Applies the stop strings to reasoning that has turned out to be the answer."""
+        return self._in_answer.feed(answer) + self._in_answer.finish()
+
+    def _match(self, reasoning: str, answer: str) -> str:
+        text = self._in_reasoning.feed(reasoning)
+        if not answer or self._in_reasoning.match:
+            return text
+        return text + self._in_reasoning.finish() + self._in_answer.feed(answer)

@@ -10,7 +10,9 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from ...common.chat.sandbox import compile_template
 from ...common.chat.source import read_template, split_template
+from ...common.chat.template import ChatTemplate
 from ...common.errors import LoadError
 from ...common.parsing import (
     CallEnd,
@@ -22,6 +24,7 @@ from ...common.parsing import (
 from ...common.parsing.json_values import encodable
 
 _OPTIONS = ("tool_format", "reasoning_format", "tool_parser", "reasoning_parser")
+_NO_TOKENS = {"bos_token": "", "eos_token": ""}
 
 
 def parse(
@@ -38,7 +41,8 @@ def parse(
     """Split model output into content, reasoning and tool calls.
 
     Each input line is a JSON object with `output` and, if needed, `tool_parser`,
-    `reasoning_parser`, `prompt_tail` and `tools`. A bad line is reported, and the rest go on.
+    `reasoning_parser`, `prompt_tail`, `tools` and `finish_reason`. A bad line is reported, and
+    the rest go on.
     """
     template = _chat_template(model) if model else None
     failed = False
@@ -85,6 +89,7 @@ class _Case:
     prompt: str
     tools: list[dict[str, Any]]
     options: tuple[str | None, ...]
+    finish_reason: str | None
 
     @classmethod
     def read(cls, line: bytes) -> "_Case":
@@ -97,15 +102,21 @@ class _Case:
         tools = fields.get("tools") or []
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise ValueError('"tools" must be a list of OpenAI tool objects')
+        if (reason := fields.get("finish_reason")) not in ("stop", "length", None):
+            raise ValueError('"finish_reason" must be "stop", "length" or null')
         options = tuple(map(fields.get, _OPTIONS))
-        return cls(fields["output"], fields.get("prompt_tail") or "", tools, options)
+        return cls(fields["output"], fields.get("prompt_tail") or "", tools, options, reason)
 
 
 @lru_cache
 def _formats(template: str | None, options: tuple[str | None, ...]) -> Formats:
     """Cached, so that each warning is given once."""
-    named = dict(zip(_OPTIONS, options, strict=True))
-    formats = choose_formats(template, has_response_template=False, **named)
+    named: dict[str, Any] = dict(zip(_OPTIONS, options, strict=True))
+    formats = (
+        ChatTemplate(template, _NO_TOKENS, **named).formats
+        if template
+        else choose_formats(None, **named)
+    )
     for note in formats.warnings + (formats.reasons if template else ()):
         typer.echo(note, err=True)
     return formats
@@ -116,7 +127,7 @@ def _run(case: _Case, formats: Formats, chunk: int) -> dict[str, Any]:
     size = chunk or len(case.output) or 1
     starts = range(0, len(case.output), size)
     events = [event for start in starts for event in parser.feed(case.output[start : start + size])]
-    events += parser.finish()
+    events += parser.finish(case.finish_reason)
     folded = WholeCalls().fold(events)
     return {
         "content": folded.content,
@@ -134,6 +145,7 @@ def _chat_template(model: str) -> str:
 
     try:
         source = read_template(locate(model, weights=False))
+        compile_template(with_tools := split_template(source or "")[1])
     except (LoadError, OSError) as error:
         raise typer.BadParameter(str(error), param_hint="--model") from None
     if not source:
@@ -141,5 +153,4 @@ def _chat_template(model: str) -> str:
             f"{model} has no chat template; give tool_parser and reasoning_parser on each line"
         )
         raise typer.BadParameter(message, param_hint="--model")
-    _, with_tools = split_template(source)
     return with_tools

@@ -112,10 +112,11 @@ def _read_variables(options: PredictOptions, limits: Limits) -> dict[str, Any]:
     variables = (
         _read_optional_json(text, "chat_template_kwargs", limits, dict[str, Any] | None) or {}
     )
-    if thinking := metadata.get("enable_thinking", "").lower():
-        if thinking not in ("true", "false"):
-            raise InvalidRequest("the metadata key enable_thinking must be true or false")
-        variables["enable_thinking"] = thinking == "true"
+    for key in ("enable_thinking", "continue_final_message", "add_generation_prompt"):
+        if value := metadata.get(key, "").lower():
+            if value not in ("true", "false"):
+                raise InvalidRequest(f"the metadata key {key} must be true or false")
+            variables[key] = value == "true"
     if effort := metadata.get("reasoning_effort"):
         variables["reasoning_effort"] = effort
     return variables

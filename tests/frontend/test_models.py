@@ -67,6 +67,27 @@ class TestText:
         chunks = reply if stream else [reply]
         assert "".join(choice.text or "" for c in chunks for choice in c.choices) == " 5, 6,"
 
+    @both_ways
+    def test_a_model_with_no_tool_markup_makes_a_required_call(self, localai, stream):
+        turn = localai.chat(
+            "text", FORECAST, stream=stream, tools=[WEATHER], tool_choice="required"
+        )
+        assert turn.calls[0] == ("get_weather", {"city": "Oslo"})
+        assert not turn.content.strip()
+
+    def test_a_final_assistant_message_is_continued(self, localai):
+        messages = [
+            {"role": "user", "content": CAPITAL},
+            {"role": "assistant", "content": "The capital of France"},
+        ]
+        (choice,) = localai.openai.chat.completions.create(
+            model="text",
+            messages=messages,
+            max_tokens=3,
+            metadata={"continue_final_message": "true"},
+        ).choices
+        assert choice.message.content.strip() == "is Paris."
+
     def test_logprobs(self, localai):
         messages = [{"role": "user", "content": CAPITAL}]
         (choice,) = localai.openai.chat.completions.create(

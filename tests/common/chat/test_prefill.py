@@ -6,8 +6,9 @@ from enginebay.common.chat.messages import Chat, Message
 from enginebay.common.chat.template import ChatTemplate
 from enginebay.common.errors import InvalidRequest
 from enginebay.common.parsing import REASONING_FORMATS, starts_in_reasoning
-from enginebay.common.parsing.prefill import PrefilledParser, prompt_for_grammar
-from tests.common.chat.test_templates import CALLS, QUESTION, REAL_TEMPLATES, TOKENS
+from enginebay.common.parsing.prefill import PrefilledParser, settled_prompt
+from tests.common.chat.templates import REAL, TOKENS
+from tests.common.chat.test_templates import CALLS, QUESTION
 from tests.common.parsing.support import Result, collect, make_parser
 
 THINKER = (
@@ -38,9 +39,9 @@ def test_the_prompt_ends_inside_the_last_message(last, ending, prefill):
     assert rendered.prefill == prefill
 
 
-@pytest.mark.parametrize("path", REAL_TEMPLATES, ids=lambda path: path.stem)
-def test_a_real_template_continues_an_answer(path):
-    assert continued(path.read_text(), Message("assistant", "It is ")).text.endswith("It is ")
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_template_continues_an_answer(name):
+    assert continued(REAL[name], Message("assistant", "It is ")).text.endswith("It is ")
 
 
 def test_variables_set_the_switches_too():
@@ -81,8 +82,8 @@ def test_only_what_the_model_added_is_reported(prompt, prefill, output, expected
 
 @pytest.mark.parametrize(
     ("prompt", "prefill", "is_open"),
-    [("<think>", "So", True), ("", "<think>So", True), ("<think>", "So</think>A", False)],
+    [("<think>", "So", True), ("", "It is", False), ("<think>", "So</think>A", False)],
 )
 def test_a_grammar_learns_whether_the_reasoning_is_still_open(prompt, prefill, is_open):
     think = REASONING_FORMATS["think"]
-    assert starts_in_reasoning(think, prompt_for_grammar(think, prompt, prefill)) == is_open
+    assert starts_in_reasoning(think, settled_prompt(think, prompt, prefill)) == is_open

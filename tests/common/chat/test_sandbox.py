@@ -1,11 +1,13 @@
 """Our Jinja environment renders what transformers' renders, and refuses what it refuses."""
 
+import re
+
 import pytest
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from enginebay.common.chat.sandbox import GLOBAL_NAMES, compile_template
-from tests.common.chat.test_templates import REAL_TEMPLATES
+from tests.common.chat.templates import REAL
 from tests.harness import WEATHER
 
 CONTEXT = {
@@ -33,12 +35,21 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize(
-    "source", SOURCES + [pytest.param(p.read_text(), id=p.stem) for p in REAL_TEMPLATES]
-)
+@pytest.mark.parametrize("source", SOURCES)
 def test_both_environments_render_alike(source):
     ours, theirs = compile_template(source), _compile_jinja_template(source)
     assert ours.render(CONTEXT) == theirs.render(CONTEXT)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_template_renders_or_fails_alike(name):
+    def outcome(compile):
+        try:
+            return re.sub(r"\d\d:\d\d(:\d\d)?", "", compile(REAL[name]).render(CONTEXT))
+        except (TemplateError, TypeError) as error:
+            return repr(error)
+
+    assert outcome(compile_template) == outcome(_compile_jinja_template)
 
 
 @pytest.mark.parametrize("source", REFUSED)

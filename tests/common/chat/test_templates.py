@@ -1,20 +1,16 @@
 """The way back in: calls and their results, rendered on the next turn."""
 
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 
 from enginebay.common.chat.messages import Chat, Message, PastCall
 from enginebay.common.chat.template import ChatTemplate
 from enginebay.common.errors import InvalidRequest, LoadError
+from tests.common.chat.templates import REAL, TOKENS, template
 from tests.harness import WEATHER
 
-FOLDER = os.environ.get("ENGINEBAY_TEST_TEMPLATES")
-REAL_TEMPLATES = sorted(Path(FOLDER).glob("*.jinja")) if FOLDER else []
-TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 CALLS = (
     PastCall("call_one", "get_weather", '{"city": "Zürich"}'),
     PastCall("call_two", "get_weather", '{"city": "Lagos"}'),
@@ -31,23 +27,61 @@ def second_turn(*calls):
     return QUESTION, Message("assistant", tool_calls=calls, reasoning="Look it up."), *results
 
 
-@pytest.mark.parametrize("path", REAL_TEMPLATES, ids=lambda path: path.stem)
-def test_a_real_template_shows_the_whole_history(path):
-    calls = CALLS[:1] if path.stem in ("llama3_1", "gptoss") else CALLS  # One call a turn.
-    opening = Message("developer", "Be brief."), Message("system", "Be kind.")
-    prompt = render(path.read_text(), *opening, *second_turn(*calls), tools=[WEATHER])
-    for text in ("Be brief.", "Be kind.", "Weather?", "result-0"):
-        assert text in prompt
-    assert all(json.loads(call.arguments)["city"] in prompt for call in calls)
-    assert '\\"city\\"' not in prompt
-    assert "{'city': " not in prompt.partition("Weather?")[2]
-
-
-@pytest.mark.parametrize("path", REAL_TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("name", REAL)
 @pytest.mark.parametrize("arguments", ["", "not JSON", "[1]"])
-def test_a_real_template_survives_odd_arguments(path, arguments):
+def test_a_real_template_survives_odd_arguments(name, arguments):
     turn = second_turn(PastCall("", "get_weather", arguments))
-    assert "result-0" in render(path.read_text(), *turn, tools=[WEATHER])
+    assert "result-0" in template(name).render(Chat(turn), [WEATHER])
+
+
+def test_neighbours_of_one_role_are_merged_only_if_the_template_insists():
+    chat = Chat([Message("user", "A"), Message("user", "B")])
+    assert "<|user|>A\n\nB<|end|>" in template("user_and_assistant_in_turn").render(chat)
+    assert "<|user|>A<|end|><|user|>B<|end|>" in template("no_tool_markup").render(chat)
+
+
+@pytest.mark.parametrize("name", ["refuses_two_calls", "drops_the_second_call"])
+def test_two_calls_become_consecutive_turns_each_with_its_result(name):
+    question, calls, *results = second_turn(*CALLS)
+    prompt = template(name).render(Chat([question, calls, *reversed(results)]))
+    found = re.findall(r"assistant|(?<=\|)tool|Zürich|Lagos|result-\d", prompt)
+    assert (
+        " ".join(found) == "assistant Zürich tool result-0 assistant Lagos tool result-1 assistant"
+    )
+
+
+def test_deepseek_is_shown_its_tools_in_its_own_layout_and_syntax():
+    chat = Chat([Message("system", "Be brief."), QUESTION])
+    system = template("calls_but_no_tools").render(chat, [WEATHER]).partition("<|end|>")[0]
+    assert system.startswith("<|system|>Be brief.\n\n## Tools\n")
+    assert "### get_weather\nDescription: Get the current weather in a city.\n" in system
+    assert "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function_name<｜tool▁sep｜>{" in system
+
+
+def test_phi_4_mini_gets_its_tools_in_the_system_message():
+    prompt = template("tools_in_the_system_message").render(Chat([QUESTION]), [WEATHER])
+    listed = re.match(r"<\|system\|><\|tool\|>(.*)<\|/tool\|>", prompt)
+    assert json.loads(listed[1]) == [WEATHER["function"]]
+
+
+def test_a_tool_with_no_description_keeps_the_templates_own_layout():
+    bare = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {}}}}}
+    assert template("needs_descriptions").render(Chat([QUESTION]), [bare]).startswith("f: a string")
+
+
+def test_past_calls_that_the_template_leaves_out_are_written_in_the_models_syntax():
+    prompt = template("tools_but_no_calls").render(Chat(second_turn(*CALLS)), [WEATHER])
+    calls = "[get_weather(city='Zürich'), get_weather(city='Lagos')]"
+    assert f"<|tool_call_start|>{calls}<|tool_call_end|><|end|><|tool|>result-0" in prompt
+
+
+def test_a_model_with_no_tool_markup_is_taught_the_general_format():
+    plain = template("no_tool_markup")
+    prompt = plain.render(Chat(second_turn(CALLS[0])), [WEATHER])
+    assert json.dumps(WEATHER["function"]) in prompt.partition("<|end|>")[0]
+    assert "</tool_call><|end|><|user|><tool_response>\nresult-0\n" in prompt
+    assert "tool format general" in plain.formats.reasons[0]
+    assert plain.render(Chat([QUESTION])) == "<|user|>Weather?<|end|><|assistant|>"
 
 
 def each_call(expression):

@@ -15,7 +15,9 @@ from enginebay.common.constraints.turn_request import request_turn
 from enginebay.common.parsing import REASONING_FORMATS, TOOL_FORMATS, Formats
 from enginebay.common.parsing.syntax import for_prompt
 
-_MARKER = re.compile(r"｜DSML｜|<\|\"\|>|\[/?[A-Z_]+\]|<(?!/?(?:func|param|invoke))[^<>\s{=\"']+>")
+_MARKER = re.compile(
+    r"｜DSML｜|\]<\]minimax\[>\[|<\|\"\|>|\[/?[A-Z_]+\]|<(?!/?(?:func|param|invoke))[^<>\s{=\"']+>"
+)
 
 
 def _every_marker():

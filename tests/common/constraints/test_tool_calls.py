@@ -11,7 +11,7 @@ from enginebay.common.errors import InvalidRequest
 from enginebay.common.parsing import TOOL_FORMATS
 from enginebay.common.parsing.syntax import Python
 from tests.common.constraints.support import vocabulary
-from tests.common.parsing.support import DIALECTS, parse, render, tool
+from tests.common.parsing.support import DIALECTS, Result, parse, render, tool
 
 ORDER = tool(
     "order",
@@ -39,7 +39,9 @@ AN_ORDER = ("order", {"gift": True, "size": "small", "items": [{"qty": 2}], "cod
 A_SAVE = ("save", {"text": 'a "b"\n<c> é'})
 REQUIRED, NONE = ToolChoice("required"), ToolChoice("none")
 
-each_vocabulary = pytest.mark.parametrize("words", ["plain", "tokens"])
+each_vocabulary = pytest.mark.parametrize(
+    "words", [pytest.param("plain", marks=pytest.mark.long), "tokens"]
+)
 each_format = pytest.mark.parametrize("name", TOOL_FORMATS)
 
 
@@ -51,6 +53,8 @@ def written(name, calls):
 
 
 def answer(name, text):
+    if channels := TOOL_FORMATS[name].channels:
+        return channels.answer + text
     return f"<|channel|>final<|message|>{text}" if name == "harmony" else text
 
 
@@ -62,7 +66,9 @@ def test_random_walks_parse_back_to_valid_calls(words, key):
     compiler = words.compiler(replace(TOOL_FORMATS[name], dialects=(dialect,)))
     lark = compiler.compile(prompt="", tools=TOOLS, choice=REQUIRED)
     for seed in range(2):
-        text = words.walk(lark, f"{key}{seed}", prefer=dialect.open if name == "harmony" else "")
+        # Led past the choice of a channel, as it would never find its way out of the reasoning.
+        start = dialect.address.format(name="order") + dialect.open if answer(name, "") else ""
+        text = words.walk(lark, f"{key}{seed}", prefer=start)
         result = parse(text, name, tools=TOOLS)
         assert result.calls and not result.content, text
         for called, arguments in result.calls:
@@ -99,7 +105,7 @@ def test_strict_allows_text_and_only_valid_calls(words, name):
     lark = words.compiler(name).compile(prompt="", tools=STRICT)
     assert words.accepts(lark, answer(name, "If a < b, [see] {this}."))
     assert words.accepts(lark, written(name, [A_SAVE]))
-    if not TOOL_FORMATS[name].dialects[0].bare and name != "harmony":
+    if not TOOL_FORMATS[name].dialects[0].bare and not answer(name, ""):
         assert words.accepts(lark, f"One moment.\n{written(name, [A_SAVE])}\nDone.")
     for spelled in (False, True):
         assert not words.accepts(lark, written(name, [("save", {})]), spelled)
@@ -129,11 +135,13 @@ def test_auto_with_a_constraint_allows_that_or_calls(words, name, tools):
     assert not words.accepts(lark, answer(name, "Hello"))
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "dsml", "pythonic", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["hermes", "qwen3_xml", "dsml", "pythonic", "gemma4", "kimi_k3", "minimax_m3"]
+)
 @pytest.mark.parametrize(
     ("parameters", "good", "bad"),
     [
-        ({"type": "object"}, {"any_key": "x"}, None),
+        ({"type": "object"}, {"any_key": "x", "Content-Type": "y", "größe.名": "z"}, None),
         ({"required": ["a"]}, {"a": "x"}, {}),
         (
             {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"n": {"type": "integer"}}}}},
@@ -181,6 +189,27 @@ def test_schema_shapes(name, parameters, good, bad):
 def test_a_bad_schema_is_refused_by_name(name, schema, named):
     with pytest.raises(InvalidRequest, match=named):
         vocabulary("plain").compiler(name).compile(tools=[tool("f", x=schema)], choice=REQUIRED)
+
+
+def test_gemma_takes_any_key_in_a_free_object_and_quotes_a_declared_one_that_needs_it():
+    words = vocabulary("tokens")
+    tools = [tool("f", headers="object", **{"dc:title": "integer"})]
+    lark = words.compiler("gemma4").compile(tools=tools, choice=REQUIRED)
+    text = '<|tool_call>call:f{headers:{Content-Type:1},<|"|>dc:title<|"|>:2}<tool_call|>'
+    assert words.accepts(lark, text)
+    arguments = {"headers": {"Content-Type": 1}, "dc:title": 2}
+    assert parse(text, "gemma4", tools=tools).calls == [("f", arguments)]
+
+
+@pytest.mark.parametrize("choice", [REQUIRED, ToolChoice()])
+def test_kimi_k3_may_close_its_answer_before_a_call(choice):
+    words = vocabulary("tokens")
+    prompt = "<|open|>think<|sep|>"
+    lark = words.compiler("kimi_k3", "kimi_k3").compile(prompt=prompt, tools=STRICT, choice=choice)
+    text = "So.<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|>"
+    text += written("kimi_k3", [A_SAVE]) + "<|close|>message<|sep|>"
+    assert words.accepts(lark, text)
+    assert parse(text, "kimi_k3", "kimi_k3", prompt, STRICT) == Result("", "So.", [A_SAVE])
 
 
 def test_granite_writes_its_markers_as_tokens():

@@ -26,7 +26,7 @@ def fragments(name, reasoning):
         found += [call, *call.partition("Oslo")[::2], *call.partition("town")[::2]]
         found += pieces(dialect.open + dialect.head + dialect.tail + dialect.close)
         if isinstance(tags := dialect.arguments, Tagged):
-            found += [tags.before.format(key="days", string="false"), tags.after]
+            found += [tags.before.format(key="days", string="false", type="number"), tags.after]
     if reasoning:
         row = for_prompt(REASONING_FORMATS[reasoning], "")
         found += [marker for block in row.blocks for marker in (block.open, *block.close)]

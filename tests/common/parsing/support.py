@@ -15,14 +15,14 @@ from enginebay.common.parsing import (
     WholeCalls,
     choose_formats,
 )
-from enginebay.common.parsing.syntax import Envelope, Gemma, Json, Python, Tagged, for_prompt
+from enginebay.common.parsing.syntax import for_prompt
+from enginebay.common.parsing.writing import write_calls
 
 # Model-labelled: the expected answers were written from the formats' rules, not by running models.
-CASES = [
-    json.loads(line)
-    for line in Path(__file__).with_name("cases.jsonl").read_text("utf-8").split("\n")
-    if line
-]
+CASES, SLIPS = (
+    [json.loads(line) for line in Path(__file__).with_name(name).read_bytes().splitlines()]
+    for name in ("cases.jsonl", "slips.jsonl")
+)
 DIALECTS = {
     f"{name}-{index}": (name, dialect)
     for name, row in TOOL_FORMATS.items()
@@ -52,8 +52,9 @@ class Result:
     ids: list = field(default_factory=list, compare=False)
 
 
-def collect(parser, chunks):
-    events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish()
+def collect(parser, chunks, finish_reason=None):
+    events = [event for chunk in chunks for event in parser.feed(chunk)]
+    events += parser.finish(finish_reason)
     result = Result()
     for item in WholeCalls().push(events):
         if isinstance(item, Content):
@@ -72,21 +73,23 @@ def make_parser(tool_format=None, reasoning=None, prompt="", tools=TOOLS):
     return OutputParser(*rows, prompt=prompt, tools=tools)
 
 
-def parse(text, *args, **kwargs):
+def parse(text, *args, finish_reason=None, **kwargs):
     """Parses `text` whole, and checks that one character at a time gives the same."""
-    result = collect(make_parser(*args, **kwargs), [text])
-    assert collect(make_parser(*args, **kwargs), text) == result
+    result = collect(make_parser(*args, **kwargs), [text], finish_reason)
+    assert collect(make_parser(*args, **kwargs), text, finish_reason) == result
     return result
 
 
-def run_case(case, chunks):
+def run_case(case, chunks, finish_reason=None):
     formats = choose_formats(
         None, tool_parser=case["tool_parser"], reasoning_parser=case["reasoning_parser"]
     )
     assert not formats.warnings
     prompt, tools = case["prompt_tail"], case["tools"]
     return collect(
-        OutputParser(formats.tool, formats.reasoning, prompt=prompt, tools=tools), chunks
+        OutputParser(formats.tool, formats.reasoning, prompt=prompt, tools=tools),
+        chunks,
+        finish_reason,
     )
 
 
@@ -97,50 +100,6 @@ def random_chunks(text, seed):
 
 
 def render(dialect, calls):
-    bodies = [render_call(dialect, *call, index) for index, call in enumerate(calls)]
-    if dialect.between is not None:
-        return dialect.open + dialect.between.join(bodies) + dialect.close
-    joiner = "<|call|><|start|>assistant" if "<|message|>" in dialect.head else dialect.joiner
-    return joiner.join(dialect.open + body + dialect.close for body in bodies)
-
-
-def render_call(dialect, name, arguments, index=0):
-    head = dialect.head.format(name=name, id=f"call{index:05}", header=f"functions.{name}:{index}")
-    match dialect.arguments:
-        case Envelope(name_key=None):
-            body = _json({name: arguments})
-        case Envelope(name_key, arguments_key, counter_key):
-            counter = {counter_key: str(index)} if counter_key else {}
-            body = _json({**counter, name_key: name, arguments_key: arguments})
-        case Json():
-            body = _json(arguments)
-        case Python(json_spelling):
-            spell = _json if json_spelling else repr
-            body = "(" + ", ".join(f"{k}={spell(v)}" for k, v in arguments.items()) + ")"
-        case Gemma(quote):
-            body = _gemma(arguments, quote)
-        case Tagged() as tags:
-            body = "".join(_tagged(tags, key, value) for key, value in arguments.items())
-    return head + body + dialect.tail
-
-
-def _json(value):
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _tagged(tags, key, value):
-    is_text = isinstance(value, str)
-    text = value if is_text else json.dumps(value)
-    if tags.trims_newline and not tags.before.endswith("\n") and text != text.strip("\n"):
-        text = f"\n{text}\n"
-    return tags.before.format(key=key, string=json.dumps(is_text)) + text + tags.after
-
-
-def _gemma(value, quote):
-    if isinstance(value, str):
-        return quote + value + quote
-    if isinstance(value, list):
-        return "[" + ",".join(_gemma(item, quote) for item in value) + "]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{k}:{_gemma(v, quote)}" for k, v in value.items()) + "}"
-    return json.dumps(value)
+    if "<|constrain|>" in dialect.head:  # Harmony's row spells one call, as a turn ends after it.
+        return "<|call|><|start|>assistant".join(write_calls(dialect, [call]) for call in calls)
+    return write_calls(dialect, calls)

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tests.common.parsing.support import CASES, random_chunks, run_case
+from tests.common.parsing.support import CASES, SLIPS, random_chunks, run_case
 
-pytestmark = pytest.mark.parametrize("case", CASES, ids=[case["id"] for case in CASES])
+pytestmark = pytest.mark.parametrize("case", CASES + SLIPS, ids=lambda case: case["id"])
 
 
 def expected_calls(case):
@@ -32,7 +32,7 @@ def test_chunking_never_changes_the_result(case):
 def test_a_cut_keeps_the_calls_before_it_and_invents_none(case):
     text, calls, num_whole = case["output"], expected_calls(case), 0
     for cut in range(len(text) + 1):
-        result = run_case(case, [text[:cut]])
+        result = run_case(case, [text[:cut]], "length" if case in SLIPS else None)
         assert result.calls == calls[: len(result.calls)]
         assert len(result.calls) >= num_whole
         num_whole = len(result.calls)

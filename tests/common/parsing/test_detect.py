@@ -41,7 +41,11 @@ def chosen(template=None, **options):
         ("", {"tool_parser": "gpt-oss"}, ("harmony", "harmony")),
         ("", {"tool_parser": "hf"}, (None, None)),
         ("<function=f><parameter=k>", {"tool_parser": "mimo"}, ("mimo", None)),
-        ("]<]minimax[>[ <minimax:tool_call>", {"tool_parser": "minimax_m2"}, (None, None)),
+        (
+            "]<]minimax[>[ <minimax:tool_call>",
+            {"tool_parser": "minimax_m2"},
+            ("minimax_m3", "think"),
+        ),
         ("<tool_calls> <|extra_0|> <think> <answer>", {}, ("hunyuan_a13b", "hunyuan_a13b")),
         ("<|tool_call|> Here is my thought process", {}, ("granite3", "granite")),
         ("<tool_sep{}> <arg_key{}> <think{}>", {}, ("hy_v3", "hy_v3")),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from enginebay.common.parsing import REASONING_FORMATS, TOOL_FORMATS, scanner
 from enginebay.common.parsing.schema import type_of
-from enginebay.common.parsing.syntax import Gemma, Tagged, marker_of
+from enginebay.common.parsing.syntax import Elements, Gemma, Tagged, marker_of
 from tests.common.parsing.fuzz import check, fragments
 from tests.common.parsing.support import (
     DIALECTS,
@@ -23,6 +23,9 @@ from tests.common.parsing.support import (
 QUICK = settings(
     max_examples=12, phases=[Phase.generate], derandomize=True, deadline=None, database=None
 )
+
+# Elements show no types and cannot quote their own prefix. test_formats.py covers them.
+QUOTING = [key for key, (_, d) in DIALECTS.items() if not isinstance(d.arguments, Elements)]
 
 keys = st.sampled_from(["a", "from", "name", "arguments", "two_words", "x-y", "città"])
 strings = st.text(st.sampled_from("ab \n\t\\\"'<>/{}[](),:=é🦉\x00"), max_size=12) | st.text(
@@ -39,7 +42,7 @@ values = st.recursive(
 argument_lists = st.lists(st.dictionaries(keys, values, max_size=3), min_size=1, max_size=3)
 
 
-@pytest.mark.parametrize("key", DIALECTS)
+@pytest.mark.parametrize("key", QUOTING)
 @QUICK
 @given(argument_lists, st.integers())
 def test_a_rendered_call_comes_back_equal(key, all_arguments, seed):
@@ -50,7 +53,7 @@ def test_a_rendered_call_comes_back_equal(key, all_arguments, seed):
     assert collect(make_parser(name, tools=tools), chunks) == Result(calls=calls)
 
 
-@pytest.mark.parametrize("key", DIALECTS)
+@pytest.mark.parametrize("key", QUOTING)
 def test_markers_inside_a_string_are_data(key):
     name, dialect = DIALECTS[key]
     text = " and ".join([dialect.close, dialect.tail, dialect.open, dialect.head, "</think>"])

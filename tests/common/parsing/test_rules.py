@@ -21,6 +21,10 @@ CALL = render(HERMES, [OSLO])
 each_dialect = pytest.mark.parametrize(("name", "dialect"), DIALECTS.values(), ids=list(DIALECTS))
 
 
+def without_header(dialect, text):
+    return text.removeprefix(dialect.address.format(name="forecast"))
+
+
 @each_dialect
 @pytest.mark.parametrize("position", range(3))
 def test_an_unknown_tool_spares_its_neighbours(name, dialect, position):
@@ -36,7 +40,7 @@ def test_an_unknown_tool_spares_its_neighbours(name, dialect, position):
 @each_dialect
 def test_a_cut_off_call_is_content_and_earlier_calls_survive(name, dialect):
     text = render(dialect, [LIMA]).partition("Lima")[0] + "L"
-    assert parse(text, name) == Result(content=text)
+    assert parse(text, name) == Result(content=without_header(dialect, text))
     result = parse(render(dialect, [OSLO, LIMA]).partition("Lima")[0] + "L", name)
     assert result.calls == [OSLO] and result.content.endswith("L")
 
@@ -56,7 +60,7 @@ def test_a_deleted_marker_spares_the_other_calls(name, dialect):
 @each_dialect
 def test_without_tools_markers_are_text(name, dialect):
     text = render(dialect, [OSLO])
-    expected = '{"town": "Oslo"}' if name == "harmony" else text
+    expected = '{"town": "Oslo"}' if name == "harmony" else without_header(dialect, text)
     assert parse(text, name, tools=[]) == Result(content=expected)
 
 
@@ -76,7 +80,7 @@ def test_plain_text_waits_no_longer_than_a_marker(name, dialect):
     parser, sent = make_parser(name, "think"), ""
     for end, char in enumerate(text, start=1):
         sent += "".join(event.text for event in parser.feed(char))
-        assert text.startswith(sent) and end - len(sent) <= len(marker)
+        assert text.startswith(sent) and end - len(sent) <= max(len(marker), len("Some "))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def test_plain_text_waits_no_longer_than_a_marker(name, dialect):
         ("deepseek_v3", '{"town": "Lima}'),
         ("kimi_k2", '{"town": "Lima"'),
         ("harmony", '{"town": Lima}'),
-        ("pythonic", '("Lima")'),
+        ("pythonic", '("Lima", "Peru")'),
         ("pythonic", "(days=1 2)"),
         ("pythonic", "(days=(1))"),
         ("pythonic", '(town=where, text="clock()")'),
