@@ -224,6 +224,8 @@ class _Chooser:
             if asked and fit.format.dialects[0].bare and not asked.dialects[0].bare:
                 return marked
             why = "it reads back the call that the chat template renders"
+            if marked and marked.name == fit.format.name:
+                why = f"{marked.why}, and its rendered call parses back"
             return _Choice(fit.format.name, why, row=fit.format)
         if row := TOOL_FORMATS.get(hinted or ""):
             # With no call to test, markers still outweigh a hint that the template never mentions.

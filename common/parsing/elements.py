@@ -1,7 +1,7 @@
 """Reads arguments that are nested elements named after their keys, as MiniMax M3 writes them."""
 
 import re
-from typing import Any, cast
+from typing import Any
 
 from .json_values import MAX_DEPTH, Broken, CutOff, escape
 from .raw_values import RawValue
@@ -36,7 +36,7 @@ class ElementReader:
             self._write(", " if seen else "")
             seen.add(key)
             yield from self._element(key, schema, is_array, depth)
-            key = cast(str, (yield from self._tag("<")))
+            key = yield from self._tag("<")
         self._write("]" if is_array else "}")
 
     def _element(self, key: str, parent: Any, is_item: bool, depth: int) -> Reader[None]:
