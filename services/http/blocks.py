@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from starlette.responses import Response
 
@@ -24,8 +24,12 @@ from ...common.parsing import (
     ToolCall,
     WholeCalls,
 )
-from ...common.pipeline.request import Output
+from ...common.pipeline.reply_meter import ReplyMeter
+from ...common.pipeline.request import Output, Request
 from .wire import EventStream, Json, JsonObject, named_event
+
+if TYPE_CHECKING:
+    from ...common.pipeline.model import Model
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -64,14 +68,24 @@ class BlockWriter(Protocol):
 
 
 async def respond(
-    outputs: AsyncGenerator[Output, None], writer: BlockWriter, *, stream: bool
+    model: "Model", request: Request, writer: BlockWriter, *, stream: bool
 ) -> Response:
+    outputs = _metered_outputs(model, request)
     if stream:
         return EventStream(_stream(outputs, writer), lambda e: _join(writer.write_failure(e)))
     async with aclosing(outputs):
         collected = [output async for output in outputs]
     blocks = await asyncio.to_thread(_whole_blocks, collected)
     return await asyncio.to_thread(Json, await writer.write_whole(blocks, collected))
+
+
+async def _metered_outputs(model: "Model", request: Request) -> AsyncGenerator[Output, None]:
+    """Blocks are kept whole even in a stream, whose last events may repeat them."""
+    meter = ReplyMeter(model.config.limits)
+    async with aclosing(model.generate(request)) as outputs:
+        async for output in outputs:
+            meter.add(output)
+            yield output
 
 
 async def _stream(

@@ -1,8 +1,8 @@
 """Replies: one JSON document, or a stream of server-sent events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 
 import msgspec
@@ -55,6 +55,21 @@ class EventStream(Response):
             except (Exception, asyncio.CancelledError) as cause:
                 ending = self._write_failure(translate(cause))
         await send({"type": "http.response.body", "body": ending})
+
+
+class Holding(Response):
+    """Builds a response and sends it, all within a context such as a reservation of memory."""
+
+    def __init__(
+        self, context: AbstractAsyncContextManager[Any], build: Callable[[], Awaitable[Response]]
+    ) -> None:
+        super().__init__()
+        self._context = context
+        self._build = build
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._context:
+            await (await self._build())(scope, receive, send)
 
 
 def data_event(data: JsonObject) -> bytes:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 async def create(model: "Model", body: MessagesBody) -> Response:
     request = await asyncio.to_thread(read_request, body, model)
     writer = MessageWriter(request, body.model or model.config.name, model.info.context_length)
-    return await blocks.respond(model.generate(request), writer, stream=body.stream)
+    return await blocks.respond(model, request, writer, stream=body.stream)
 
 
 async def count_tokens(model: "Model", body: MessagesBody) -> Response:

@@ -6,16 +6,20 @@ store.py                            recent responses, which later requests may r
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ....common.budget import BODY_COPIES, LIGHT_BODY_BYTES, Share
 from ....common.errors import Unsupported
+from ....common.lanes import HEAVY_TEXT, use_lane
+from ....common.limits import Limits
 from .. import blocks
 from ..tokens import count_prompt_tokens
-from ..wire import Json, JsonObject
-from .request import ResponsesBody, read_request
+from ..wire import Holding, Json, JsonObject
+from .request import ResponsesBody, ResponsesRequest, read_request, recall
 from .store import ResponseStore, StoredResponse
 from .writer import ResponseWriter
 
@@ -28,21 +32,25 @@ class Responses:
 
     def __init__(self) -> None:
         self._store = ResponseStore()
+        self._recalls: dict[Limits, Share] = {}
 
     async def create(self, model: "Model", body: ResponsesBody) -> Response:
-        read = await asyncio.to_thread(read_request, body, model, self._store)
+        async def answer(read: ResponsesRequest) -> Response:
+            async def keep(response: JsonObject) -> bool:
+                stored = await asyncio.to_thread(StoredResponse.encode, response, read.history)
+                return self._store.put(stored, model.config.limits)
 
-        async def keep(response: JsonObject) -> bool:
-            stored = await asyncio.to_thread(StoredResponse.encode, response, read.history)
-            return self._store.put(stored, model.config.limits)
+            writer = ResponseWriter(body, read, model, keep)
+            return await blocks.respond(model, read.request, writer, stream=body.stream)
 
-        writer = ResponseWriter(body, read, model, keep)
-        return await blocks.respond(model.generate(read.request), writer, stream=body.stream)
+        return await self._read_and(answer, model, body)
 
     async def count_tokens(self, model: "Model", body: ResponsesBody) -> Response:
-        read = await asyncio.to_thread(read_request, body, model, self._store)
-        count = await count_prompt_tokens(model, read.request)
-        return Json({"object": "response.input_tokens", "input_tokens": count})
+        async def answer(read: ResponsesRequest) -> Response:
+            count = await count_prompt_tokens(model, read.request)
+            return Json({"object": "response.input_tokens", "input_tokens": count})
+
+        return await self._read_and(answer, model, body)
 
     async def retrieve(self, request: Request) -> Response:
         if request.query_params.get("stream") == "true":
@@ -54,3 +62,22 @@ class Responses:
         id = self._store.get(request.path_params["id"]).id
         self._store.discard(id)
         return Json({"id": id, "object": "response", "deleted": True})
+
+    async def _read_and(
+        self,
+        answer: Callable[[ResponsesRequest], Awaitable[Response]],
+        model: "Model",
+        body: ResponsesBody,
+    ) -> Response:
+        """A small body can recall a large conversation, which is admitted as a body would be."""
+        recalled = await asyncio.to_thread(recall, body, self._store)
+        if (size := recalled.num_bytes) > LIGHT_BODY_BYTES:
+            use_lane(HEAVY_TEXT)
+
+        async def build() -> Response:
+            return await answer(await asyncio.to_thread(read_request, body, model, recalled))
+
+        limits = model.config.limits
+        share = Share("stored conversations", limits.max_stored_bytes, limits.max_requests)
+        share = self._recalls.setdefault(limits, share)
+        return Holding(share.reserve(BODY_COPIES * size), build)

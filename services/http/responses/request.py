@@ -63,9 +63,38 @@ class ResponsesRequest:
     """The conversation's items as JSON, if the response is to be stored."""
 
 
-def read_request(body: ResponsesBody, model: "Model", store: ResponseStore) -> ResponsesRequest:
+@dataclass(frozen=True, slots=True)
+class Recalled:
+    """The stored items that a body refers to, still as JSON."""
+
+    previous: tuple[bytes, ...]
+    referenced: dict[int, bytes]
+    """By the place of the reference in the body's input."""
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(map(len, (*self.previous, *self.referenced.values())))
+
+
+def recall(body: ResponsesBody, store: ResponseStore) -> Recalled:
     previous = store.get(body.previous_response_id).history if body.previous_response_id else ()
-    own = _resolve_references(body.input, store)
+    places: dict[str, int] = {}
+    for index, item in enumerate(body.input if isinstance(body.input, list) else ()):
+        is_reference = item.get("type") in (None, "item_reference") and "role" not in item
+        if is_reference and isinstance(id := item.get("id"), str):
+            if id in places:  # Or a small body could stand for more than the whole store.
+                raise InvalidRequest(f"input refers to the item {id[:100]!r} twice; remove one")
+            places[id] = index
+    return Recalled(previous, {index: store.get_item(id) for id, index in places.items()})
+
+
+def read_request(body: ResponsesBody, model: "Model", recalled: Recalled) -> ResponsesRequest:
+    previous = recalled.previous
+    own = (
+        [{"role": "user", "content": body.input}] if isinstance(body.input, str) else [*body.input]
+    )
+    for index, data in recalled.referenced.items():
+        own[index] = msgspec.json.decode(data)
     items = ItemReader()
     for index, data in enumerate(previous):
         items.add(msgspec.json.decode(data), f"the previous response's items[{index}]")
@@ -95,24 +124,6 @@ def read_request(body: ResponsesBody, model: "Model", store: ResponseStore) -> R
     )
     history = (*previous, *map(msgspec.json.encode, own)) if body.store else ()
     return ResponsesRequest(request, toolbox, history)
-
-
-def _resolve_references(
-    input: str | list[dict[str, Any]], store: ResponseStore
-) -> list[dict[str, Any]]:
-    """The input's items, with each reference to a stored item replaced by that item."""
-    if isinstance(input, str):
-        return [{"role": "user", "content": input}]
-    items, seen = [], set()
-    for item in input:
-        is_reference = item.get("type") in (None, "item_reference") and "role" not in item
-        if is_reference and isinstance(id := item.get("id"), str):
-            if id in seen:  # Or a small body could stand for a huge conversation.
-                raise InvalidRequest(f"input refers to the item {id!r} twice; remove one")
-            seen.add(id)
-            item = msgspec.json.decode(store.get_item(id))
-        items.append(item)
-    return items
 
 
 def _read_format(value: dict[str, Any] | None) -> Constraint | None:

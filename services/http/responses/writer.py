@@ -6,10 +6,12 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Raw
+
 from ....common.errors import EnginebayError
 from ....common.parsing import Content
 from ....common.pipeline.request import Output
-from ....common.text.logprobs import describe_logprob, spoken_logprobs
+from ....common.text.logprobs import encode_logprobs, spoken_logprobs
 from ..blocks import Block, Change, is_cut_short
 from ..errors import openai_error
 from ..wire import JsonObject
@@ -41,8 +43,8 @@ class ResponseWriter:
         self._keep = keep
         self._head = _write_head(body, read, body.model or model.config.name)
         self._numbers = itertools.count()
-        self._unplaced_logprobs: list[JsonObject] = []
-        self._logprobs: dict[int, list[JsonObject]] = {}
+        self._unplaced_logprobs: list[Raw] = []
+        self._logprobs: dict[int, list[Raw]] = {}
         """Of each text block, by its index."""
 
     async def write_whole(self, blocks: list[Block], outputs: list[Output]) -> JsonObject:
@@ -114,12 +116,11 @@ class ResponseWriter:
             "total_tokens": last.prompt.num_tokens + last.num_tokens,
         }
 
-    def _text_logprobs(self, output: Output) -> list[JsonObject]:
+    def _text_logprobs(self, output: Output) -> list[Raw]:
         """The entries of the tokens that made this output's text, some of them held back before."""
         if output.logprobs is None:
             return []
-        entries = spoken_logprobs(output)
-        self._unplaced_logprobs += [describe_logprob(entry, self._tokenizer) for entry in entries]
+        self._unplaced_logprobs += encode_logprobs(spoken_logprobs(output), self._tokenizer)
         if not output.parsed:
             return []
         logprobs, self._unplaced_logprobs = self._unplaced_logprobs, []

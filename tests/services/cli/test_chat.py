@@ -61,6 +61,7 @@ def server():
         yield server
 
 
+@pytest.mark.long
 def test_commands_paste_interruption_and_history(server, tmp_path):
     (tmp_path / "a cat.png").write_bytes(b"meow")
     with chatting(server, tmp_path) as terminal:

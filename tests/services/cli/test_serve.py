@@ -15,6 +15,7 @@ from tests.checkpoints import SMOLLM, fetch
 from tests.harness import RUN_SH, wait_until, wait_until_gone
 
 
+@pytest.mark.long
 def test_a_standalone_server_takes_the_usual_flags_and_outlives_its_shell():
     host, port = free_address().split(":")
     command = [RUN_SH, "--engine", "scripted", "serve", fetch(SMOLLM, weights=False), "--name=m"]

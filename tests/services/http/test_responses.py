@@ -12,7 +12,7 @@ from enginebay.common.chat.messages import MediaSlot, Message, PastCall
 from enginebay.common.constraints import ToolChoice
 from enginebay.common.limits import Limits
 from enginebay.services.http.errors import NotFound
-from enginebay.services.http.responses import ResponsesBody, read_request
+from enginebay.services.http.responses import ResponsesBody, read_request, recall
 from enginebay.services.http.responses.store import ResponseStore, StoredResponse
 from tests.harness import CLOCK, WEATHER, script
 from tests.services.http.support import (
@@ -34,7 +34,7 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 def read(**fields):
     body = read_body(ResponsesBody, **fields)
-    return read_request(body, fake_model(), ResponseStore()).request
+    return read_request(body, fake_model(), recall(body, ResponseStore())).request
 
 
 def without_ids(items):
@@ -219,6 +219,7 @@ def test_items_become_messages():
         ({"input": [{"type": "web_search_call"}]}, "'web_search_call'"),
         ({"input": [{"type": ["message"]}]}, "input[0]"),
         ({"input": user([{"type": "input_file", "file_id": "f"}])}, "input[0].content[0]"),
+        ({"input": [{"id": "msg_1"}] * 2}, "twice"),
         ({"input": "word " * 5000}, "context"),
         ({"tools": [{"type": "web_search"}]}, "'web_search'"),
         ({"tools": [{"type": "function"}]}, "tools[0]"),
