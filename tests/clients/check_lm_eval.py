@@ -50,4 +50,4 @@ def test_local_completions_agrees_with_hf(url, tmp_path):
     theirs = evaluate(dict(task), "hf", pretrained=GRANITE, dtype="float32")
     assert ours[0] == theirs[0]
     assert ours[1].argmax(1).tolist() == theirs[1].argmax(1).tolist()
-    np.testing.assert_allclose(ours[1], theirs[1], atol=0.25)
+    np.testing.assert_allclose(ours[1], theirs[1], atol=0.05)

@@ -20,6 +20,7 @@ os.environ |= {
     "PYDANTIC_AI_NO_BANNER": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_DATASETS_OFFLINE": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
 }
 
 
