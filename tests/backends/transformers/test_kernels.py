@@ -43,15 +43,17 @@ def make_matrix(kernels, weights, format, bias=None):
 def dequantize(matrix):
     """Reads the layout that matmul.h describes."""
     (rows, columns), is_int8 = matrix.shape, matrix.format == Format.INT8
-    blocks = matrix.weights.reshape(-1, -(-columns // 32), 544 if is_int8 else 288)
-    scales = blocks[..., :32].copy().view(np.float16).astype(np.float32)
+    pairs, groups = -(-rows // 32), -(-columns // 32)
+    planes, scales = np.split(matrix.weights, [-pairs * groups * 64])
+    parts = planes.reshape(2, 4, -1)[..., : pairs * groups * (128 if is_int8 else 64)]
     if is_int8:
-        levels = blocks[..., 32:].view(np.int8).reshape(*blocks.shape[:2], 16, 16, 2)
+        levels = parts.view(np.int8).reshape(2, 4, pairs, groups, 4, 16, 2)
     else:
-        packed = blocks[..., 32:].reshape(*blocks.shape[:2], 4, 16, 4).astype(np.int16)
-        levels = np.concatenate([packed & 15, packed >> 4], axis=-1) - 8
-    weights = (levels * scales[:, :, None, :, None]).transpose(0, 3, 1, 2, 4)
-    return torch.from_numpy(weights.reshape(16 * len(blocks), -1)[:rows, :columns].copy())
+        packed = parts.reshape(2, 4, pairs, groups, 1, 16, 4).astype(np.int16)
+        levels = np.concatenate([packed & 15, packed >> 4], axis=4) - 8
+    scales = scales.view(np.float16).astype(np.float32).reshape(pairs, groups, 2, 16)
+    weights = np.einsum("spagioj,agso->asogpij", levels, scales).reshape(32 * pairs, -1)
+    return torch.from_numpy(weights[:rows, :columns].astype(np.float32))
 
 
 def linear(kernels, matrix, x):

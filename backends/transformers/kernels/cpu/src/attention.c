@@ -80,7 +80,7 @@ INLINE void score(int height, Format format, const Tile *tile) {
             Floats k[TILE_VECTORS];
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
                 k[v] = load_item(format, keys[v] + d * PAGE * item);
-                if (v * LANES % PAGE == 0 && height < TILE_QUERIES + (NUM_REGISTERS == 16)) prefetch(next[v] + d * PAGE * item);
+                if (v * LANES % PAGE == 0 && height < TILE_QUERIES + (NUM_REGISTERS == 16)) prefetch_far(next[v] + d * PAGE * item);
             }
             UNROLL for (int r = 0; r < height; r++) {
                 Floats q = splat(tile->queries[r][d]);
@@ -131,7 +131,7 @@ INLINE void mix(int height, int width, Format format, const Tile *tile, int firs
             Floats x[TILE_VECTORS];
             UNROLL for (int v = 0; v < width; v++) {
                 x[v] = load_item(format, values + v * LANES * item);
-                if (v * LANES * item % 64 == 0) prefetch(next + v * LANES * item);
+                if (v * LANES * item % 64 == 0) prefetch_far(next + v * LANES * item);
             }
             UNROLL for (int r = 0; r < height; r++) {
                 Floats weight = splat(tile->scores[r][position]);

@@ -2,7 +2,7 @@
 #include "matmul.h"
 
 /* Panels are whole units of 2 strips. A wide one reuses the input more; narrow ones share out evenly. */
-enum { PANEL_UNIT = 2 * STRIP, MAX_PANEL_UNITS = 3, PANELS_PER_THREAD = 8 };
+enum { PANEL_UNIT = 2 * STRIP, PANELS_PER_THREAD = 8 };
 
 typedef struct {
     const Matrix *matrices;
@@ -40,15 +40,13 @@ static void multiply_panel(void *context, int index, int thread) {
     int begin = index * width, end = MIN(begin + width, matrix->num_outputs);
     Panel panel = {matrix, product->operand, begin, end, output, product->stride};
     (matrix->format >= INT8 ? multiply_ints : multiply_floats)(&panel);
-    for (int row = 0; matrix->bias && row < product->operand.num_rows; row++)
-        for (int i = begin; i < end; i++) output[row * product->stride + i] += matrix->bias[i];
 }
 
 void multiply(Pool *pool, const Matrix *matrices, int count, Operand operand, float *output) {
     Product product = {matrices, operand, output, 0, 0};
     for (int i = 0; i < count; i++) product.stride += matrices[i].num_outputs;
     int units = product.stride / PANEL_UNIT / (PANELS_PER_THREAD * pool_size(pool));
-    product.panel_width = MAX(1, MIN(units, MAX_PANEL_UNITS)) * PANEL_UNIT;
+    product.panel_width = MAX(1, MIN(units, MAX_PANEL_WIDTH / PANEL_UNIT)) * PANEL_UNIT;
     int num_panels = 0;
     for (int i = 0; i < count; i++) num_panels += CEIL_DIV(matrices[i].num_outputs, product.panel_width);
     pool_run(pool, multiply_panel, &product, num_panels);

@@ -1,23 +1,23 @@
 /* Products with float weights, read as the checkpoint stores them.
  *
  * Each output is a dot product along a row of weights, in float32 lanes that are added up at the
- * end of each segment of inputs. A segment of a tile's input stays in the L1 cache while a panel of
- * weights streams past it.
+ * end of each segment of inputs. A few rows are bound by memory, and stream through the weights.
+ * More rows are bound by arithmetic, and are divided into bands. Both take their sums in one order.
  */
 #include "matmul.h"
 
-enum { TILE_OUTPUTS = 4, STRIDE = 2 * LANES, MAX_SEGMENT = 1024, STREAM_AHEAD = 4096 };
+enum { STRIDE = 2 * LANES, MAX_SEGMENT = 1024, TILE_OUTPUTS = 4, WIDE_TILE_OUTPUTS = 8 };
+enum { WIDE_TILE_ROWS = FLOAT_TILE_ROWS / 2 };
 
-typedef struct {
-    const char *weights[TILE_OUTPUTS];
-    const float *input; /* [stride][row][STRIDE] */
-    int num_inputs, num_outputs;
-    float *output;
-    size_t stride;
-    bool is_first_segment;
-    size_t weights_ahead;   /* How many bytes after its own weights are those to prefetch. */
-    const char *next_input; /* To prefetch, a line for each stride. */
-} Tile;
+typedef Floats Sums[FLOAT_TILE_ROWS][WIDE_TILE_OUTPUTS];
+typedef float Totals[FLOAT_TILE_ROWS][MAX_PANEL_WIDTH];
+
+INLINE void add_quad(float *to, Quad more) {
+    Quad total;
+    memcpy(&total, to, sizeof total);
+    total += more;
+    memcpy(to, &total, sizeof total);
+}
 
 INLINE Bits round_to_bf16(Floats v) {
     Bits bits = (Bits)v;
@@ -58,127 +58,145 @@ INLINE Floats accumulate(Format format, Floats weights, Floats input, Floats sum
     return mul_add(weights, input, sum);
 }
 
-INLINE void add_stride(int height, Format format, Floats sums[][TILE_OUTPUTS],
-                       const char *const weights[], size_t offset, const float *input) {
+/* A band's input is [stride][row][STRIDE]. */
+INLINE void add_stride(int height, int width, Format format, Sums sums, const char *const weights[],
+                       size_t offset, const float *input) {
     const int num_halves = format == BF16_DOT ? 1 : 2;
     UNROLL for (int half = 0; half < num_halves; half++) {
         /* Keeps the compiler from holding both halves at once, for which registers are too few. */
         __asm__ volatile("" ::: "memory");
-        if (height < TILE_OUTPUTS) { /* Whichever side is smaller stays in registers. */
-            Floats x[TILE_OUTPUTS];
-            UNROLL for (int r = 0; r < height; r++) x[r] = load(input + r * STRIDE + half * LANES);
-            UNROLL for (int j = 0; j < TILE_OUTPUTS; j++) {
+        Floats held[WIDE_TILE_OUTPUTS];
+        if (height < width) { /* Whichever side is smaller stays in registers. */
+            UNROLL for (int r = 0; r < height; r++) held[r] = load(input + r * STRIDE + half * LANES);
+            UNROLL for (int j = 0; j < width; j++) {
                 Floats w = load_weights(format, weights[j] + offset, half);
-                UNROLL for (int r = 0; r < height; r++) sums[r][j] = accumulate(format, w, x[r], sums[r][j]);
+                UNROLL for (int r = 0; r < height; r++) sums[r][j] = accumulate(format, w, held[r], sums[r][j]);
             }
         } else {
-            Floats w[TILE_OUTPUTS];
-            UNROLL for (int j = 0; j < TILE_OUTPUTS; j++) w[j] = load_weights(format, weights[j] + offset, half);
+            UNROLL for (int j = 0; j < width; j++) held[j] = load_weights(format, weights[j] + offset, half);
             UNROLL for (int r = 0; r < height; r++) {
                 Floats x = load(input + r * STRIDE + half * LANES);
-                UNROLL for (int j = 0; j < TILE_OUTPUTS; j++) sums[r][j] = accumulate(format, w[j], x, sums[r][j]);
+                UNROLL for (int j = 0; j < width; j++) sums[r][j] = accumulate(format, held[j], x, sums[r][j]);
             }
         }
     }
 }
 
-INLINE void multiply_tile(int height, Format format, const Tile *tile) {
-    const size_t stride_bytes = STRIDE * item_bytes(format), ahead = tile->weights_ahead;
-    const char *weights[TILE_OUTPUTS], *next_input = tile->next_input;
-    const float *input = tile->input;
-    Floats sums[FLOAT_TILE_ROWS][TILE_OUTPUTS];
-    UNROLL for (int j = 0; j < TILE_OUTPUTS; j++) {
-        weights[j] = tile->weights[j];
-        UNROLL for (int r = 0; r < height; r++) sums[r][j] = splat(0);
-    }
-    const size_t end = tile->num_inputs / STRIDE * stride_bytes;
-    for (size_t offset = 0; offset < end; offset += stride_bytes, input += height * STRIDE) {
-        UNROLL for (int j = 0; j < TILE_OUTPUTS; j++)
-            UNROLL for (size_t line = 0; line < stride_bytes; line += 64)
-                prefetch(weights[j] + offset + ahead + line);
-        if (height == FLOAT_TILE_ROWS) prefetch(next_input + offset);
-        add_stride(height, format, sums, weights, offset, input);
-    }
-    UNROLL for (int r = 0; r < height; r++) {
-        Quad total = sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]), earlier;
-        float *to = tile->output + r * tile->stride;
-        if (tile->num_outputs == TILE_OUTPUTS) {
-            if (!tile->is_first_segment) memcpy(&earlier, to, sizeof earlier), total += earlier;
-            memcpy(to, &total, sizeof total);
-        } else {
-            UNROLL for (int j = 0; j < TILE_OUTPUTS - 1; j++)
-                if (j < tile->num_outputs) to[j] = tile->is_first_segment ? total[j] : to[j] + total[j];
+/* What to prefetch while a segment is multiplied, in bytes after its own weights. */
+typedef struct {
+    size_t near, far;       /* `far` may be 0, for none. */
+    const char *next_input; /* May be null. */
+} Ahead;
+
+/* The lanes of `height` rows times `width` outputs, over `count` inputs. */
+INLINE void multiply_segment(int height, int width, Format format, Sums sums, const char *const weights[],
+                             const float *input, int count, Ahead ahead) {
+    const size_t step = STRIDE * item_bytes(format), end = count / STRIDE * step;
+    UNROLL for (int r = 0; r < height; r++)
+        UNROLL for (int j = 0; j < width; j++) sums[r][j] = splat(0);
+    for (size_t offset = 0; offset < end; offset += step, input += height * STRIDE) {
+        UNROLL for (size_t line = 0; line < step; line += LINE) {
+            UNROLL for (int j = 0; j < width; j++) prefetch(weights[j] + offset + line + ahead.near);
+            if (ahead.far) UNROLL for (int j = 0; j < width; j++) prefetch_far(weights[j] + offset + line + ahead.far);
         }
+        if (ahead.next_input) prefetch_far(ahead.next_input + offset);
+        add_stride(height, width, format, sums, weights, offset, input);
+    }
+    if (count % STRIDE) { /* From a padded copy, since the weights may end with their file. */
+        float copies[WIDE_TILE_OUTPUTS][STRIDE] = {0};
+        const char *tails[WIDE_TILE_OUTPUTS];
+        UNROLL for (int j = 0; j < width; j++) {
+            for (size_t i = 0; i < count % STRIDE * item_bytes(format); i++) ((volatile char *)copies[j])[i] = weights[j][end + i];
+            tails[j] = (char *)copies[j];
+        }
+        add_stride(height, width, format, sums, tails, 0, input);
     }
 }
 
-static void run_tile(int height, Format format, const Tile *tile) {
-    if (format == BF16) WITH_HEIGHT(height, FLOAT_TILE_ROWS, multiply_tile, BF16, tile)
-    if (format == F16) WITH_HEIGHT(height, FLOAT_TILE_ROWS, multiply_tile, F16, tile)
-    if (format == F32) WITH_HEIGHT(height, FLOAT_TILE_ROWS, multiply_tile, F32, tile)
-#ifdef __AVX512BF16__
-    if (format == BF16_DOT) WITH_HEIGHT(height, FLOAT_TILE_ROWS, multiply_tile, BF16_DOT, tile)
-#endif
+static int segment_length(const Matrix *matrix) {
+    return ROUND_UP(CEIL_DIV(matrix->num_inputs, CEIL_DIV(matrix->num_inputs, MAX_SEGMENT)), STRIDE);
 }
 
-/* The inputs past the last whole stride, from a padded copy: the weights may end with the file. */
-static void run_tail(int height, Format format, Tile tile) {
-    int num_whole = tile.num_inputs / STRIDE * STRIDE;
-    float copies[TILE_OUTPUTS][STRIDE] = {0};
-    for (int j = 0; j < TILE_OUTPUTS; j++) {
-        const char *from = tile.weights[j] + num_whole * item_bytes(format);
-        tile.weights[j] = memcpy(copies[j], from, (tile.num_inputs - num_whole) * item_bytes(format));
-    }
-    tile.input += num_whole * height;
-    tile.num_inputs = STRIDE;
-    tile.is_first_segment = false;
-    run_tile(height, format, &tile);
-}
-
-/* Rows from `row` on, times the outputs from `begin` to `end`, over one segment of inputs. Of each
- * `period` tiles, the one at `phase` prefetches the weights that lie `ahead` bytes further on. */
-static void multiply_segment(const Panel *panel, int row, int begin, int end, int first_input,
-                             int num_inputs, size_t ahead, int period, int phase) {
+/* One band. The matrix is cut into `width` slabs, each a stream, and the panel is its share of each. */
+INLINE void stream(int height, Format format, const Panel *panel) {
     const Matrix *matrix = panel->matrix;
-    const size_t item = item_bytes(matrix->format), row_bytes = matrix->num_inputs * item;
-    const size_t padded = ROUND_UP(matrix->num_inputs, STRIDE);
-    const int height = MIN(FLOAT_TILE_ROWS, panel->operand.num_rows - row);
-    const float *input = (float *)panel->operand.data + row * padded + first_input * height;
-    Tile tile = {.input = input, .num_inputs = num_inputs, .stride = panel->stride,
-                 .is_first_segment = !first_input, .next_input = (char *)(input + height * padded)};
-    for (int output = begin; output < end; output += TILE_OUTPUTS) {
-        tile.num_outputs = MIN(TILE_OUTPUTS, end - output);
-        for (int j = 0; j < TILE_OUTPUTS; j++)
-            tile.weights[j] = (char *)matrix->weights + MIN(output + j, end - 1) * row_bytes + first_input * item;
-        tile.output = panel->output + row * panel->stride + output;
-        tile.weights_ahead = phase ? 0 : ahead;
-        phase = phase ? phase - 1 : period - 1;
-        run_tile(height, matrix->format, &tile);
-        if (num_inputs % STRIDE) run_tail(height, matrix->format, tile);
-        tile.next_input += num_inputs * item;
+    const int width = height <= WIDE_TILE_ROWS ? WIDE_TILE_OUTPUTS : TILE_OUTPUTS, size = matrix->num_inputs;
+    const int slab = CEIL_DIV(matrix->num_outputs, width), segment = segment_length(matrix);
+    for (int index = panel->begin / width; index < CEIL_DIV(panel->end, width); index++) {
+        float totals[FLOAT_TILE_ROWS][WIDE_TILE_OUTPUTS] = {0};
+        for (int first = 0; first < size; first += segment) {
+            const char *weights[WIDE_TILE_OUTPUTS];
+            UNROLL for (int j = 0; j < width; j++) {
+                size_t output = MIN(index + j * slab, matrix->num_outputs - 1);
+                weights[j] = (char *)matrix->weights + (output * size + first) * item_bytes(format);
+            }
+            Sums sums;
+            multiply_segment(height, width, format, sums, weights, (float *)panel->operand.data + first * height,
+                             MIN(segment, size - first), (Ahead){.near = STREAM_AHEAD});
+            UNROLL for (int r = 0; r < height; r++)
+                UNROLL for (int j = 0; j < width; j += 4)
+                    add_quad(totals[r] + j, sum4(sums[r][j], sums[r][j + 1], sums[r][j + 2], sums[r][j + 3]));
+        }
+        for (int j = 0, output = index; j < width && output < matrix->num_outputs; j++, output += slab)
+            for (int r = 0; r < height; r++)
+                panel->output[r * panel->stride + output] = totals[r][j] + (matrix->bias ? matrix->bias[output] : 0);
     }
+}
+
+/* One of several bands, over one segment. Its input stays in the L1 cache while the panel's weights
+ * pass by, and the bands take turns to prefetch the next segment, or else the next panel. */
+INLINE void multiply_band(int height, Format format, const Panel *panel, int band, int first, Totals totals) {
+    const Matrix *matrix = panel->matrix;
+    const int count = MIN(segment_length(matrix), matrix->num_inputs - first), num_outputs = panel->end - panel->begin;
+    const int num_bands = CEIL_DIV(panel->operand.num_rows, FLOAT_TILE_ROWS);
+    const size_t item = item_bytes(format), row_bytes = matrix->num_inputs * item;
+    const size_t band_floats = FLOAT_TILE_ROWS * ROUND_UP(matrix->num_inputs, STRIDE);
+    const size_t far = first + count < matrix->num_inputs ? count * item : num_outputs * row_bytes - first * item;
+    const float *input = (float *)panel->operand.data + band * band_floats + first * height;
+    const char *start = (char *)matrix->weights + panel->begin * row_bytes + first * item;
+    Ahead ahead = {.near = TILE_OUTPUTS * row_bytes, .next_input = (char *)(input + band_floats)};
+    for (int output = 0, turn = band; output < num_outputs; output += TILE_OUTPUTS) {
+        const char *weights[TILE_OUTPUTS];
+        UNROLL for (int j = 0; j < TILE_OUTPUTS; j++) weights[j] = start + MIN(output + j, num_outputs - 1) * row_bytes;
+        ahead.far = turn ? 0 : far;
+        turn = turn ? turn - 1 : num_bands - 1;
+        Sums sums;
+        multiply_segment(height, TILE_OUTPUTS, format, sums, weights, input, count, ahead);
+        UNROLL for (int r = 0; r < height; r++) add_quad(totals[r] + output, sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+        ahead.next_input += count * item;
+    }
+}
+
+INLINE void multiply_in(Format format, const Panel *panel) {
+    const Matrix *matrix = panel->matrix;
+    const int num_rows = panel->operand.num_rows, width = panel->end - panel->begin;
+    if (num_rows <= FLOAT_TILE_ROWS) {
+        WITH_HEIGHT(num_rows, FLOAT_TILE_ROWS, stream, format, panel)
+        return;
+    }
+    for (int first = 0, segment = segment_length(matrix); first < matrix->num_inputs; first += segment)
+        for (int band = 0, row = 0; row < num_rows; band++, row += FLOAT_TILE_ROWS) {
+            const int height = MIN(FLOAT_TILE_ROWS, num_rows - row);
+            const float *bias = matrix->bias && first + segment >= matrix->num_inputs ? matrix->bias + panel->begin : NULL;
+            float *output = panel->output + row * panel->stride + panel->begin;
+            Totals totals = {0};
+            for (int r = 0; r < height; r++)
+                for (int i = 0; i < width; i += LANES) __builtin_prefetch(output + r * panel->stride + i, 1);
+            for (int r = 0; first && r < height; r++) memcpy(totals[r], output + r * panel->stride, width * sizeof(float));
+            WITH_HEIGHT(height, FLOAT_TILE_ROWS, multiply_band, format, panel, band, first, totals)
+            for (int r = 0; r < height; r++)
+                for (int i = 0; i < width; i += LANES) {
+                    Floats total = load(totals[r] + i) + (bias ? load_up_to(bias + i, width - i) : splat(0));
+                    store_up_to(output + r * panel->stride + i, total, width - i);
+                }
+        }
 }
 
 void multiply_floats(const Panel *panel) {
-    const int size = panel->matrix->num_inputs, num_rows = panel->operand.num_rows;
-    const int segment = ROUND_UP(CEIL_DIV(size, CEIL_DIV(size, MAX_SEGMENT)), STRIDE);
-    const int num_bands = CEIL_DIV(num_rows, FLOAT_TILE_ROWS);
-    const size_t item = item_bytes(panel->matrix->format), row_bytes = size * item;
-    if (num_bands == 1) { /* Each weight is used once, so they are read in the order of memory. */
-        int width = segment >= size ? panel->end - panel->begin : TILE_OUTPUTS;
-        size_t ahead = ROUND_UP(STREAM_AHEAD, TILE_OUTPUTS * row_bytes);
-        for (int begin = panel->begin; begin < panel->end; begin += width)
-            for (int first = 0; first < size; first += segment)
-                multiply_segment(panel, 0, begin, MIN(begin + width, panel->end), first,
-                                 MIN(segment, size - first), ahead, 1, 0);
-        return;
-    }
-    /* The bands of rows take turns to prefetch the next segment, or else the next panel. */
-    for (int first = 0; first < size; first += segment) {
-        size_t ahead = first + segment < size ? segment * item
-                                              : (panel->end - panel->begin) * row_bytes - first * item;
-        for (int band = 0; band < num_bands; band++)
-            multiply_segment(panel, band * FLOAT_TILE_ROWS, panel->begin, panel->end, first,
-                             MIN(segment, size - first), ahead, num_bands, band);
-    }
+    if (panel->matrix->format == BF16) multiply_in(BF16, panel);
+    if (panel->matrix->format == F16) multiply_in(F16, panel);
+    if (panel->matrix->format == F32) multiply_in(F32, panel);
+#ifdef __AVX512BF16__
+    if (panel->matrix->format == BF16_DOT) multiply_in(BF16_DOT, panel);
+#endif
 }

@@ -5,7 +5,7 @@
  */
 #include "matmul.h"
 
-enum { TILE_VECTORS = LANES == 4 ? 4 : 2, TILE_OUTPUTS = TILE_VECTORS * LANES, STREAM_AHEAD = 4096 };
+enum { TILE_VECTORS = LANES == 4 ? 4 : 2, TILE_OUTPUTS = TILE_VECTORS * LANES };
 
 /* One row's part of a group. The operand is a float scale for each row, then [band][group][row]. */
 typedef struct {
@@ -18,15 +18,16 @@ typedef struct {
     int32_t offset; /* -8 times the sum of the values, which cancels the 8 added to each nibble. */
 } Group8;
 
-typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 typedef struct {
-    const char *weights, *input;
-    const float *row_scales;
+    Block first;
+    const char *input;
+    const float *row_scales, *bias;
     int num_groups, num_outputs;
     float *output;
-    size_t stride, weights_ahead;
+    size_t stride;
+    size_t groups_ahead; /* If not 0, the blocks this much further on are prefetched for later. */
 } Tile;
 
 INLINE size_t group_bytes(Format format) { return format == INT8 ? sizeof(Group16) : sizeof(Group8); }
@@ -80,34 +81,40 @@ void arrange_ints(const Matrix *matrix, Operand operand, int row, const float *i
     }
 }
 
-/* Where vector `v` of a tile finds its outputs' items, which have `size` bytes each. */
-INLINE const char *part(const char *line, size_t strip_bytes, int v, int size) {
-    return line + v * LANES / STRIP * strip_bytes + v * LANES % STRIP * size;
+/* Where vector `v` of a tile finds its outputs' items in a part. Each has `size` bytes. */
+INLINE const char *items(Block block, int part, int v, int size) {
+    return block.part + (v * LANES / STRIP * NUM_PARTS + part) * block.plane_bytes + v * LANES % STRIP * size;
 }
 
-INLINE void dot_int8(int height, Ints dots[][TILE_VECTORS], const char *line, size_t strip_bytes,
-                     const Group16 *input) {
+INLINE void prefetch_blocks(Format format, Block block, size_t groups_ahead, void (*fetch)(const void *)) {
+    UNROLL for (int plane = 0; plane < TILE_OUTPUTS / STRIP * NUM_PARTS; plane++)
+        UNROLL for (size_t line = 0; line < part_bytes(format); line += LINE)
+            fetch(block.part + plane * block.plane_bytes + groups_ahead * part_bytes(format) + line);
+    fetch(block.scales + groups_ahead * 2 * SCALE_BYTES);
+}
+
+INLINE void dot_int8(int height, Ints dots[][TILE_VECTORS], Block block, const Group16 *input) {
     UNROLL for (int r = 0; r < height; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = (Ints){0};
-    _Pragma("GCC unroll 4") for (int i = 0; i < GROUP; i += 2, line += 2 * STRIP) {
-        Ints w[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = load_int8_pairs(part(line, strip_bytes, v, 2));
-        UNROLL for (int r = 0; r < height; r++) {
-            Ints x = splat_bytes(input[r].values + i);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = dot_pairs(dots[r][v], w[v], x);
+    _Pragma("GCC unroll 1") for (int part = 0; part < NUM_PARTS; part++)
+        UNROLL for (int i = 0; i < PART_INPUTS; i += 2) {
+            Ints w[TILE_VECTORS];
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = load_int8_pairs(items(block, part, v, 2) + i * STRIP);
+            UNROLL for (int r = 0; r < height; r++) {
+                Ints x = splat_bytes(input[r].values + part * PART_INPUTS + i);
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = dot_pairs(dots[r][v], w[v], x);
+            }
         }
-    }
 }
 
-INLINE void dot_int4(int height, Ints dots[][TILE_VECTORS], const char *line, size_t strip_bytes,
-                     const Group8 *input) {
+INLINE void dot_int4(int height, Ints dots[][TILE_VECTORS], Block block, const Group8 *input) {
     UNROLL for (int r = 0; r < height; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = quads_begin(splat_bytes(&input[r].offset));
     UNROLL for (int i = 0; i < GROUP; i += 4) {
         Ints w[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            Bits both = (Bits)load(part(line + i / 8 * 4 * STRIP, strip_bytes, v, 4));
-            w[v] = (Ints)(both >> i % 8 & 0x0F0F0F0F);
+            Bits both = (Bits)load(items(block, i / PART_INPUTS, v, 4));
+            w[v] = (Ints)(both >> i % PART_INPUTS & 0x0F0F0F0F);
         }
         UNROLL for (int r = 0; r < height; r++) {
             Ints x = splat_bytes(input[r].values + i);
@@ -119,34 +126,35 @@ INLINE void dot_int4(int height, Ints dots[][TILE_VECTORS], const char *line, si
 }
 
 INLINE void multiply_tile(int height, Format format, const Tile *tile) {
-    const size_t strip_bytes = tile->num_groups * block_bytes(format), ahead = tile->weights_ahead;
-    const char *block = tile->weights, *end = block + strip_bytes, *input = tile->input;
+    Block block = tile->first;
+    const char *input = tile->input;
     Floats sums[INT_TILE_ROWS][TILE_VECTORS];
     UNROLL for (int r = 0; r < height; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = splat(0);
-    for (; block < end; block += block_bytes(format), input += height * group_bytes(format)) {
-        if (ahead)
-            UNROLL for (int strip = 0; strip < TILE_OUTPUTS / STRIP; strip++)
-                UNROLL for (size_t line = 0; line < block_bytes(format); line += 64)
-                    prefetch(block + strip * strip_bytes + ahead + line);
+    for (int group = 0; group < tile->num_groups; group++) {
+        prefetch_blocks(format, block, STREAM_AHEAD / part_bytes(format), prefetch);
+        if (tile->groups_ahead) prefetch_blocks(format, block, tile->groups_ahead, prefetch_far);
         Ints dots[INT_TILE_ROWS][TILE_VECTORS];
-        if (format == INT8) dot_int8(height, dots, block + SCALE_BYTES, strip_bytes, (Group16 *)input);
-        else dot_int4(height, dots, block + SCALE_BYTES, strip_bytes, (Group8 *)input);
+        if (format == INT8) dot_int8(height, dots, block, (Group16 *)input);
+        else dot_int4(height, dots, block, (Group8 *)input);
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            Floats scales = load_f16(part(block, strip_bytes, v, 2));
+            Floats scales = load_f16(block.scales + 2 * v * LANES);
             UNROLL for (int r = 0; r < height; r++) {
                 Floats both = format == INT8 ? scales : scales * ((Group8 *)input)[r].scale;
                 sums[r][v] = mul_add(to_floats(dots[r][v]), both, sums[r][v]);
             }
         }
+        block.part += part_bytes(format), block.scales += 2 * SCALE_BYTES, input += height * group_bytes(format);
     }
     float totals[INT_TILE_ROWS][TILE_OUTPUTS];
     UNROLL for (int r = 0; r < height; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++)
             store(totals[r] + v * LANES, format == INT8 ? sums[r][v] * tile->row_scales[r] : sums[r][v]);
     for (int r = 0; r < height; r++)
-        for (int i = 0; i < TILE_OUTPUTS; i += LANES)
-            store_up_to(tile->output + r * tile->stride + i, load(totals[r] + i), tile->num_outputs - i);
+        for (int i = 0, left = tile->num_outputs; i < TILE_OUTPUTS; i += LANES, left -= LANES) {
+            Floats bias = tile->bias ? load_up_to(tile->bias + i, left) : splat(0);
+            store_up_to(tile->output + r * tile->stride + i, load(totals[r] + i) + bias, left);
+        }
 }
 
 static void run_tile(int height, Format format, const Tile *tile) {
@@ -158,18 +166,17 @@ void multiply_ints(const Panel *panel) {
     const Matrix *matrix = panel->matrix;
     const int num_rows = panel->operand.num_rows, num_bands = CEIL_DIV(num_rows, INT_TILE_ROWS);
     Tile tile = {.num_groups = CEIL_DIV(matrix->num_inputs, GROUP), .stride = panel->stride};
-    const size_t strip_bytes = tile.num_groups * block_bytes(matrix->format);
-    /* One band streams through the weights. Several take turns to prefetch the next panel. */
-    const size_t ahead = num_bands == 1 ? ROUND_UP(STREAM_AHEAD, TILE_OUTPUTS / STRIP * strip_bytes)
-                                        : (panel->end - panel->begin) / STRIP * strip_bytes;
+    /* The bands of rows, if there are several, take turns to prefetch the next panel. */
+    const size_t ahead = num_bands > 1 ? (panel->end - panel->begin) / (2 * STRIP) * tile.num_groups : 0;
     for (int band = 0, row = 0; band < num_bands; band++, row += INT_TILE_ROWS) {
         tile.input = band_start(matrix, panel->operand, row);
         tile.row_scales = (float *)panel->operand.data + row;
         for (int output = panel->begin, index = 0; output < panel->end; output += TILE_OUTPUTS, index++) {
-            tile.weights = (char *)matrix->weights + output / STRIP * strip_bytes;
+            tile.first = find_block(matrix, output / STRIP, 0);
+            tile.bias = matrix->bias ? matrix->bias + output : NULL;
             tile.num_outputs = panel->end - output;
             tile.output = panel->output + row * panel->stride + output;
-            tile.weights_ahead = index % num_bands == band ? ahead : 0;
+            tile.groups_ahead = index % num_bands == band ? ahead : 0;
             run_tile(MIN(INT_TILE_ROWS, num_rows - row), matrix->format, &tile);
         }
     }

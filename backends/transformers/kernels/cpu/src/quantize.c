@@ -10,12 +10,18 @@ typedef struct {
     const Matrix *source, *target;
 } Conversion;
 
-static float read_weight(const Matrix *matrix, size_t index) {
+/* Widens `count` weights, at most a group's, and pads them with zeros. */
+static void read_weights(const Matrix *matrix, size_t index, int count, float to[GROUP]) {
+    float raw[GROUP] = {0};
     const char *from = (char *)matrix->weights + index * item_bytes(matrix->format);
-    uint16_t halves[LANES] = {0};
-    if (matrix->format == F32) return ((Floats)splat_bytes(from))[0];
-    memcpy(halves + (matrix->format != F16), from, 2);
-    return matrix->format == F16 ? load_f16(halves)[0] : ((Floats)splat_bytes(halves))[0];
+    if (count < GROUP) from = memcpy(raw, from, count * item_bytes(matrix->format));
+    for (int i = 0; i < GROUP; i += LANES) {
+        Shorts halves;
+        memcpy(&halves, from + 2 * i, sizeof halves);
+        store(to + i, matrix->format == F32   ? load(from + 4 * i)
+                      : matrix->format == F16 ? load_f16(&halves)
+                                              : (Floats)(__builtin_convertvector(halves, Bits) << 16));
+    }
 }
 
 INLINE Floats round_to_f16(Floats v) {
@@ -50,49 +56,56 @@ static Floats best_scale(const Floats weights[GROUP], const float importance[GRO
     return best + poison;
 }
 
-static void quantize_block(const Matrix *source, const Matrix *target, int first_output,
-                           int first_input, uint8_t *block) {
+static void pack(Format format, const Bits values[PART_INPUTS], int first_lane, char *part) {
+    Bits nibbles = {0};
+    for (int i = 0; i < PART_INPUTS; i++) nibbles |= (values[i] + 8) << (i % 4 * 8 + (i & 4));
+    if (format == INT4) store(part + 4 * first_lane, (Floats)nibbles);
+    for (int i = 0; format == INT8 && i < PART_INPUTS; i += 2) {
+        Shorts pairs = __builtin_convertvector((values[i] & 0xFF) | values[i + 1] << 8, Shorts);
+        memcpy(part + i * STRIP + 2 * first_lane, &pairs, sizeof pairs);
+    }
+}
+
+static void quantize_block(const Matrix *source, const Matrix *target, int strip, int group) {
+    const Block block = find_block(target, strip, group);
+    const int first_output = strip * STRIP, first_input = group * GROUP;
     const float limit = target->format == INT8 ? 128 : 8;
     const int num_inputs = MIN(GROUP, source->num_inputs - first_input);
-    float importance[GROUP] = {0}, factors[GROUP];
+    float importance[GROUP] = {0}, factors[GROUP] = {0};
     for (int i = 0; i < num_inputs; i++) {
         float scale = target->input_scale ? target->input_scale[first_input + i] : 1;
         factors[i] = 1 / scale;
         importance[i] = (source->energy ? source->energy[first_input + i] : 1) * scale * scale;
     }
-    memset(block, 0, block_bytes(target->format));
     for (int lane = 0; lane < STRIP; lane += LANES) {
-        Floats weights[GROUP] = {0};
-        for (int j = 0; j < MIN(LANES, source->num_outputs - first_output - lane); j++) {
-            size_t start = (size_t)(first_output + lane + j) * source->num_inputs + first_input;
-            for (int i = 0; i < num_inputs; i++) weights[i][j] = read_weight(source, start + i) * factors[i];
+        float rows[LANES][GROUP] = {0};
+        for (int j = 0; j < MIN(LANES, source->num_outputs - first_output - lane); j++)
+            read_weights(source, (size_t)(first_output + lane + j) * source->num_inputs + first_input, num_inputs, rows[j]);
+        Floats weights[GROUP];
+        for (int i = 0; i < GROUP; i++) {
+            Floats column;
+            UNROLL for (int j = 0; j < LANES; j++) column[j] = rows[j][i];
+            weights[i] = column * factors[i];
         }
         Floats scale = best_scale(weights, importance, limit), inverse_scale = inverse(scale);
-        store_f16(block + 2 * lane, scale);
-        for (int i = 0; i < GROUP; i++) {
-            Ints values = to_nearest(levels(weights[i], inverse_scale, limit));
-            uint8_t *to = block + SCALE_BYTES;
-            for (int j = 0; j < LANES; j++)
-                if (target->format == INT8) to[(i / 2 * STRIP + lane + j) * 2 + i % 2] = values[j];
-                else to[(i / 8 * STRIP + lane + j) * 4 + i % 4] |= (values[j] + 8u) << (i & 4);
-        }
+        store_f16(block.scales + 2 * lane, scale);
+        Bits values[GROUP];
+        for (int i = 0; i < GROUP; i++) values[i] = (Bits)to_nearest(levels(weights[i], inverse_scale, limit));
+        for (int part = 0; part < NUM_PARTS; part++)
+            pack(target->format, values + part * PART_INPUTS, lane, block.part + part * block.plane_bytes);
     }
 }
 
 static void quantize_strip(void *context, int strip, int thread) {
     const Conversion *job = context;
-    const size_t size = block_bytes(job->target->format), num_groups = CEIL_DIV(job->source->num_inputs, GROUP);
-    uint8_t *blocks = (uint8_t *)job->target->weights + strip * num_groups * size;
-    for (size_t group = 0; group < num_groups; group++)
-        quantize_block(job->source, job->target, strip * STRIP, group * GROUP, blocks + group * size);
+    for (int group = 0; group < CEIL_DIV(job->source->num_inputs, GROUP); group++)
+        quantize_block(job->source, job->target, strip, group);
 }
 
-static int num_strips(const Matrix *matrix) { return ROUND_UP(CEIL_DIV(matrix->num_outputs, STRIP), 2); }
-
 void quantize(Pool *pool, const Matrix *source, const Matrix *target) {
-    pool_run(pool, quantize_strip, &(Conversion){source, target}, num_strips(source));
+    pool_run(pool, quantize_strip, &(Conversion){source, target}, 2 * CEIL_DIV(source->num_outputs, 2 * STRIP));
 }
 
 size_t quantized_size(const Matrix *matrix) {
-    return block_bytes(matrix->format) * num_strips(matrix) * CEIL_DIV(matrix->num_inputs, GROUP);
+    return 2 * (NUM_PARTS * plane_bytes(matrix) + num_block_pairs(matrix) * SCALE_BYTES);
 }

@@ -37,6 +37,7 @@ typedef __m256i Native;
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef float Quad __attribute__((vector_size(16)));
 
 INLINE Floats load(const void *from) {
@@ -61,8 +62,9 @@ INLINE Floats choose(Ints mask, Floats if_set, Floats if_clear) {
 
 INLINE Floats absolute(Floats v) { return (Floats)((Ints)v & INT32_MAX); }
 
-/* Asks for a line in the L2 cache, which can have more requests in flight than L1. */
-INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+/* For a line that is needed within a microsecond, and for one that can wait in the L2 cache. */
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 3); }
+INLINE void prefetch_far(const void *address) { __builtin_prefetch(address, 0, 2); }
 
 /* larger() and smaller() pass on a NaN in `b`.
  * sum4() adds up each of four vectors, all in the same order.
