@@ -9,7 +9,6 @@ from ..constraints.sandbox import GrammarSandbox
 from ..engine import Engine
 from ..errors import Overloaded
 from ..metrics import RequestRecord, Totals
-from ..text.vocabulary import backend_of
 from .admission import Admission
 from .codec import Codec
 from .defaults import usable_defaults
@@ -31,7 +30,7 @@ class Model:
         self.sampling_defaults = usable_defaults(config, self.validator)
         self.budget = MemoryBudget(config.limits)
         self._grammars = GrammarSandbox(
-            lambda: backend_of(codec.tokenizer.hf).to_str(),
+            lambda: codec.tokenizer.backend.to_str(),
             self.planner.eos_token_ids,
             config.limits,
         )

@@ -1,17 +1,20 @@
 """The checkpoint's tokenizer, safe to share between threads and bounded on huge inputs."""
 
 import re
-import sys
-from collections.abc import Sequence
-from typing import Any, Self, cast
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Self
+
+import tokenizers
 
 from ..engine.context import prompt_too_long
-from ..errors import LoadError
+from . import tokenizer_files as files
+from .tokenizer_files import Facts
+from .vocabulary import backend_of
 from .windows import WINDOW_CHARS, Span, encode_in_windows
 
 SLICE_CHARS = 1 << 17
 TOKENS_LOST_AT_A_CUT = 8
-MIN_VOCABULARY = 4
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -28,59 +31,71 @@ BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, hf: Any) -> None:
-        self.hf = hf
-        """Never ask it to pad or truncate: that changes its state under other threads."""
-        # This first call also clears any padding or truncation that the checkpoint had stored.
-        self._anchor = hf.encode("a", add_special_tokens=False)
+    def __init__(
+        self, facts: Facts, backend: tokenizers.Tokenizer | None, load_hf: Callable[[], Any]
+    ) -> None:
+        """Without a `backend`, all the work is done by the tokenizer that `load_hf` returns."""
+        self.facts = facts
+        self.vocab_size = facts.vocab_size
+        self.added_tokens = facts.added_tokens
+        self.control_tokens = facts.control_tokens
+        self.framing_ids = facts.framing_ids
+        self._backend = backend
+        self._load_hf = cache(load_hf)
+        self._anchor = self._encode("a", False)
         self._anchor_length = len(self.decode(self._anchor))
         self._token_bytes: dict[int, bytes] = {}
-        vocabulary = hf.get_vocab()
-        self.vocab_size: int = max(vocabulary.values()) + 1
-        self._longest_token = max(map(len, vocabulary))
-        added = hf.added_tokens_decoder
-        self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
-        self.control_tokens = frozenset(token.content for token in added.values() if token.special)
-        self.framing_ids: frozenset[int] = frozenset(
-            {hf.bos_token_id, hf.eos_token_id, hf.pad_token_id, hf.unk_token_id}
-        ) & frozenset(added)
+
+    @classmethod
+    def of(cls, hf: Any) -> Self:
+        """Wraps one of transformers' tokenizers."""
+        hf.encode("a")  # This clears any padding or truncation that the checkpoint had stored.
+        return cls(Facts.of(hf), files.plain_backend(hf), lambda: hf)
 
     @classmethod
     def load(cls, path: str, *, trust_remote_code: bool = False) -> Self:
-        from transformers import AutoTokenizer
+        key = files.entry_key(path, trust_remote_code)
+        if saved := files.read_saved(key):
+            return cls(*saved, lambda: cls.of(files.load_pretrained(path, trust_remote_code)).hf)
+        tokenizer = cls.of(files.load_pretrained(path, trust_remote_code))
+        if tokenizer._backend:
+            files.save(key, tokenizer.facts, tokenizer._backend)
+        return tokenizer
 
-        if trust_remote_code and not sys.modules.get("torch", True):
-            del sys.modules["torch"]  # A server hides torch, but a checkpoint's code may need it.
-        try:
-            # Some engines install mistral-common, whose tokenizer would then take over.
-            hf: Any = cast(Any, AutoTokenizer).from_pretrained(
-                path, trust_remote_code=trust_remote_code, mistral_format=False
-            )
-        except Exception as error:  # Its loaders raise every kind of exception.
-            raise LoadError(f"the tokenizer in {path} cannot be loaded: {error}") from error
-        # Without its files, transformers builds a tokenizer that has only special tokens.
-        if len(hf.get_vocab().keys() - hf.get_added_vocab().keys()) < MIN_VOCABULARY:
-            raise LoadError(
-                f"{path} lacks its tokenizer's files, such as tokenizer.json, tokenizer.model or "
-                "vocab.txt; copy them there, or name their folder with the option tokenizer:"
-            )
-        return cls(hf)
+    @property
+    def hf(self) -> Any:
+        """transformers' tokenizer. The first use may take a second, to import transformers.
+
+        Never ask it to pad or truncate: that changes its state under other threads.
+        """
+        return self._load_hf()
+
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        """For grammars. Raises `Unsupported` if the tokenizer is written in Python."""
+        return self._backend or backend_of(self.hf)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Special tokens in `text` are recognised, and a BOS that it has is not added again."""
-        if len(text) > WINDOW_CHARS and self.hf.is_fast:
+        if len(text) > WINDOW_CHARS and (self._backend or self.hf.is_fast):
             token_ids = self._encode_long(text, add_special_tokens)
         else:
-            token_ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        bos = self.hf.bos_token_id
+            token_ids = self._encode(text, add_special_tokens)
+        bos = self.facts.bos_id
         return token_ids[1:] if add_special_tokens and token_ids[:2] == [bos, bos] else token_ids
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
-        found = self.hf(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return found["input_ids"], found["offset_mapping"]
+        (found,) = self.backend.encode_batch([text], add_special_tokens=False)
+        return found.ids, found.offsets
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._backend is None:
+            return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        # The batch form releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def _encode_long(self, text: str, add_special_tokens: bool) -> list[int]:
-        framed: list[int] = self.hf.encode("a", add_special_tokens=add_special_tokens)
+        framed = self._encode("a", add_special_tokens)
         position = framed.index(self._anchor[0])
         token_ids = framed[:position]
         for piece, _ in encode_in_windows(self.encode_with_spans, text):
@@ -88,12 +103,20 @@ class Tokenizer:
         return token_ids + framed[position + len(self._anchor) :]
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return self.hf.decode(list(token_ids), clean_up_tokenization_spaces=False)
+        if self._backend is None:
+            return self.hf.decode(list(token_ids), clean_up_tokenization_spaces=False)
+        return self._backend.decode(list(token_ids), skip_special_tokens=False)
+
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it."""
+        if self._backend is None:
+            return self.hf.convert_ids_to_tokens(token_id)
+        return self._backend.id_to_token(token_id) or ""
 
     def check_fits(self, text: str, context_length: int) -> None:
         """Refuse text far beyond the context, at a cost that the context bounds, not the text."""
         too_long = prompt_too_long(f"over {context_length}", context_length)
-        if len(text) > context_length * self._longest_token:
+        if len(text) > context_length * self.facts.longest_token:
             raise too_long
         count = 0
         for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
@@ -118,7 +141,7 @@ class Tokenizer:
         text = self.decode([*self._anchor, token_id])[self._anchor_length :]
         if "\ufffd" not in text:
             return text.encode()
-        piece = self.hf.convert_ids_to_tokens(token_id)
+        piece = self.piece(token_id)
         if match := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(match[1])
         if all(character in BYTE_LEVEL_ALPHABET for character in piece):

@@ -72,7 +72,7 @@ def _tokenize(model: "Model", body: TokenizeBody) -> Json:
         token_ids = _encode_chat(model, _read_chat(body, body.messages))
     else:
         raise InvalidRequest("send either prompt or messages")
-    pieces = model.tokenizer.hf.convert_ids_to_tokens(token_ids) if body.return_token_strs else None
+    pieces = [*map(model.tokenizer.piece, token_ids)] if body.return_token_strs else None
     sizes = {"count": len(token_ids), "max_model_len": model.info.context_length}
     return Json(sizes | {"tokens": token_ids, "token_strs": pieces})
 

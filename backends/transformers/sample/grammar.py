@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ....common.config.schema import ModelConfig
 from ....common.errors import InvalidRequest
-from ....common.text.vocabulary import backend_of, build_vocabulary
+from ....common.text.tokenizer import Tokenizer
+from ....common.text.vocabulary import build_vocabulary
 
 LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the output.
 # llguidance's own limits let an ambiguous grammar grow ever slower, while the whole batch waits.
@@ -79,13 +80,9 @@ class MatcherFactory:
         return GrammarMatcher(self._tokenizer, text, stop_token_ids)
 
     def _load_tokenizer(self) -> LLTokenizer:
-        from transformers import AutoTokenizer
-
         config = self._config
-        tokenizer = AutoTokenizer.from_pretrained(
+        tokenizer = Tokenizer.load(
             config.tokenizer_path, trust_remote_code=config.settings.trust_remote_code
         )
-        eos = next(iter(config.checkpoint.eos_token_ids), tokenizer.eos_token_id)
-        return build_vocabulary(
-            backend_of(tokenizer), [] if eos is None else [eos], self._vocab_size
-        )
+        eos = next(iter(config.checkpoint.eos_token_ids), tokenizer.facts.eos_id)
+        return build_vocabulary(tokenizer.backend, [] if eos is None else [eos], self._vocab_size)

@@ -37,7 +37,7 @@ def sentencepiece():
         ]
     )
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
-    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>"))
+    return Tokenizer.of(PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>"))
 
 
 @quick

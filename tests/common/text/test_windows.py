@@ -36,7 +36,7 @@ TEXTS = {
 @pytest.fixture(scope="module", params=[GRANITE, MINILM, "t5"])
 def tokenizer(request):
     if request.param in FAMILIES:
-        return Tokenizer(FAMILIES[request.param][0]())
+        return Tokenizer.of(FAMILIES[request.param][0]())
     return Tokenizer.load(fetch(request.param, weights=False))
 
 

@@ -1,0 +1,103 @@
+"""Fetches a model from the hub, or finds it in the hub's cache."""
+
+import errno
+import io
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import (
+    constants,
+    snapshot_download,  # pyright: ignore[reportUnknownVariableType]
+)
+from tqdm.auto import tqdm
+
+from ..errors import LoadError
+
+log = logging.getLogger(__name__)
+
+SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "*.spm")
+# Repositories often hold their weights several times over. The first form found is enough.
+WEIGHT_FORMS = (("model*.safetensors", "*/model.safetensors"), ("*.safetensors",), ("*.bin",))
+OTHER_RUNTIMES = ("onnx/*", "openvino/*", "original/*", "metal/*", "coreml/*")
+PROGRESS_INTERVAL = 5.0
+MB = 1_000_000
+
+
+def download(repo_id: str, revision: str | None, weights: bool) -> Path:
+    try:
+        return _snapshot(repo_id, revision, weights, offline=False)
+    except Exception as error:  # The hub's errors and its HTTP library's share no base class.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        advice = "check the name, the network and HF_TOKEN"
+        if problem := _cache_problem(error):
+            cause = f"the cache folder {constants.HF_HUB_CACHE} cannot be written: {problem}"
+            advice = "make it writable, or set HF_HOME or HF_HUB_CACHE to a folder that is"
+    try:
+        folder = _snapshot(repo_id, revision, weights, offline=True)
+    except (OSError, ValueError, LoadError):
+        raise LoadError(
+            f"model {repo_id!r} is not a local folder and could not be fetched from the hub "
+            f"({cause}); {advice}"
+        ) from None
+    log.warning("using the cached copy of %s, as the hub did not serve it (%s)", repo_id, cause)
+    return folder
+
+
+def _cache_problem(error: Exception) -> str | None:
+    """Why a download could not be saved. The hub's library reports some causes as other errors."""
+    local = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+    if isinstance(error, OSError) and error.errno in local:
+        return error.strerror
+    try:
+        Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=constants.HF_HUB_CACHE).close()
+    except OSError as failure:
+        return failure.strerror
+    return None
+
+
+def _snapshot(repo_id: str, revision: str | None, weights: bool, *, offline: bool) -> Path:
+    for form in WEIGHT_FORMS if weights else [()]:
+        folder = Path(
+            snapshot_download(
+                repo_id,
+                revision=revision,
+                allow_patterns=[*SMALL_FILES, *form],
+                ignore_patterns=list(OTHER_RUNTIMES),
+                local_files_only=offline,
+                tqdm_class=_LoggedProgress,
+            )
+        )
+        if not weights or _has_weights(folder, form):
+            return folder
+    raise LoadError("it has no complete weights in safetensors or PyTorch format")
+
+
+def _has_weights(folder: Path, patterns: Sequence[str]) -> bool:
+    index = next(folder.glob(f"{patterns[0]}.index.json"), None)
+    if index is None:
+        return any(folder.glob(patterns[0]))
+    shards = set(json.loads(index.read_bytes())["weight_map"].values())
+    return all((folder / shard).exists() for shard in shards)
+
+
+class _LoggedProgress(tqdm):
+    """Progress as log lines, since LocalAI keeps a backend's output in a file."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        # The hub keeps one bar for the bytes on the wire, and one for those written.
+        self._is_shown = kwargs.get("unit") == "B" and kwargs.get("desc") != "Downloading bytes"
+        self._logged_at, self._logged_mb = time.monotonic(), 0
+        super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})  # pyright: ignore[reportUnknownMemberType]
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        is_due = time.monotonic() - self._logged_at >= PROGRESS_INTERVAL or self.n == self.total
+        if self._is_shown and is_due and (done_mb := self.n // MB) > self._logged_mb:
+            self._logged_at, self._logged_mb = time.monotonic(), done_mb
+            log.info("downloading: %d of %d MB", done_mb, (self.total or self.n) // MB)
