@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from enginebay.services.cli.conversation import Conversation
+from enginebay.services.cli.progress import LoadProgress
 from enginebay.services.localai import backend_pb2 as pb
 from enginebay.services.localai.client import BackendError, spawn_backend
 
@@ -31,8 +32,12 @@ def multiply(a: float, b: float) -> str:
 
 def main() -> None:
     tools = json.dumps([{"type": "function", "function": MULTIPLY}])
-    with spawn_backend([str(RUN_SH), *sys.argv[1:]]) as client:
+    with (
+        LoadProgress() as progress,
+        spawn_backend([str(RUN_SH), *sys.argv[1:]], **progress.popen_args) as client,
+    ):
         client.load(pb.ModelOptions(Model=MODEL))
+        progress.wait_for_end()
         conversation = Conversation(client, pb.PredictOptions(Tools=tools, Tokens=128))
         conversation.add("user", QUESTION)
         conversation.show("user", QUESTION)
