@@ -1,10 +1,13 @@
 """Picks the device and dtype, and loads a checkpoint there. Every task starts here."""
 
 import logging
+import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from ....common.config.schema import ModelConfig, Settings
@@ -17,6 +20,37 @@ log = logging.getLogger(__name__)
 CPU_QUANTIZATIONS = ("int8", "int4")
 BNB_4BIT = ("bnb_4bit", "bitsandbytes")
 BNB_8BIT = "bnb_8bit"
+QUANTIZER_PACKAGES = {
+    "awq": "gptqmodel",
+    "gptq": "gptqmodel and optimum",
+    "compressed-tensors": "compressed-tensors",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Complete:
+    """Wraps an auto class to refuse a checkpoint whose gaps transformers would fill at random."""
+
+    auto_class: Any
+
+    def from_pretrained(self, path: str, **arguments: Any) -> PreTrainedModel:
+        model, report = self.auto_class.from_pretrained(
+            path, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
+        )
+        is_bare = model.base_model is model  # Its own pooler then goes unused.
+        missing = [k for k in report["missing_keys"] if not (is_bare and k.startswith("pooler."))]
+        if missing:
+            raise ValueError(
+                f"as a {type(model).__name__} it lacks the weights {', '.join(sorted(missing)[:3])}"
+                "; download it again if it is incomplete, or else correct `type` or the option task"
+            )
+        if misshapen := sorted(report["mismatched_keys"]):
+            name, found, expected = misshapen[0]
+            raise ValueError(
+                f"{name} has the shape {list(found)}, where config.json makes it {list(expected)}; "
+                "use the config.json that belongs to these weights"
+            )
+        return model
 
 
 def pick_device(config: ModelConfig) -> torch.device:
@@ -75,7 +109,9 @@ def load_model(auto_class: Any, config: ModelConfig, **overrides: Any) -> PreTra
             f"{config.name} does not fit in the memory of {device}; use a smaller model or dtype, "
             "or set quantization"
         ) from error
-    except (OSError, ValueError, KeyError, RuntimeError) as error:
+    except ImportError as error:
+        raise _missing_package(config, error) from error
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise LoadError(f"transformers cannot load {config.name}: {error}") from error
     log.info("loaded %s on %s in %s", type(model).__name__, device, dtype_name(dtype))
     return model.eval().requires_grad_(False)
@@ -92,6 +128,17 @@ def prepare_process(settings: Settings, device: torch.device) -> None:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _missing_package(config: ModelConfig, error: ImportError) -> LoadError:
+    method = (config.checkpoint.hf_config.get("quantization_config") or {}).get("quant_method")
+    if method is None:
+        return LoadError(f"transformers needs another package for {config.name}: {error}")
+    needs = QUANTIZER_PACKAGES.get(method) or f"what it asks for ({error})"
+    return LoadError(
+        f"{config.name} is quantized with {method}, which transformers reads only with another "
+        f"package; install {needs} in {sys.prefix}, or serve it with the vllm or sglang engine"
+    )
 
 
 def _num_gpus_wanted(settings: Settings) -> int:

@@ -28,7 +28,7 @@ from .compiled import QUANTIZED_FORMATS, choose_variant
 from .fused_layer import fuse_layers
 from .fused_norm import fuse_norms
 from .linears import compile_linears, openmp_fork
-from .model import load_model
+from .model import Complete, load_model
 from .probe import Probe
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ AUTO_CLASSES = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText", "Auto
 
 @torch.no_grad()
 def load_on_torch(config: ModelConfig, arguments: Arguments) -> tuple[TorchRunner, Capacity]:
-    model = load_model(_auto_class(config), config)
+    model = load_model(Complete(_auto_class(config)), config)
     adapters = Adapters(model, {name: each.read() for name, each in stage_loras(config).items()})
     kernels = _cpu_kernels(config, arguments, model)
     probe = Probe(model, adapters)

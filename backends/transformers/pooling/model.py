@@ -1,6 +1,5 @@
 """Runs a checkpoint's forward pass, and then its classification head or its pooling."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from ....common.errors import LoadError
 from ...shared.lora import read_factors
 from ...shared.pooling import pool_states
 from ...shared.tensors import from_torch
-from ..load.model import load_model
+from ..load.model import Complete, load_model
 from .batching import FatalError
 
 # These mix neighbouring positions whatever the attention mask says, so padding would leak in.
@@ -30,7 +29,7 @@ class PoolingModel:
         pooling = self._pooling = config.checkpoint.pooling
         has_pipeline = pooling.has_other_modules or pooling.mode == "other"
         has_pipeline = has_pipeline and task != "classify_tokens"
-        self.hf = load_model(_Complete(_auto_class(config, has_pipeline)), config)
+        self.hf = load_model(Complete(_auto_class(config, has_pipeline)), config)
         _merge_adapters(self.hf, config)
         self._pipeline = _Pipeline(config, self.hf.device) if has_pipeline else None
         hf_config = self.hf.config.get_text_config()
@@ -106,24 +105,6 @@ class _Pipeline:
         for module in self._modules:
             features = module(features)
         return features[self._output]  # pyright: ignore[reportReturnType]
-
-
-@dataclass(frozen=True, slots=True)
-class _Complete:
-    """Wraps an auto class to refuse missing weights, which transformers would fill at random."""
-
-    auto_class: Any
-
-    def from_pretrained(self, path: str, **arguments: Any) -> PreTrainedModel:
-        model, report = self.auto_class.from_pretrained(path, output_loading_info=True, **arguments)
-        is_bare = model.base_model is model  # Its own pooler then goes unused.
-        missing = [k for k in report["missing_keys"] if not (is_bare and k.startswith("pooler."))]
-        if missing:
-            raise ValueError(
-                f"as a {type(model).__name__} it lacks the weights {', '.join(sorted(missing)[:3])}"
-                "; correct `type` or the option task, or use a checkpoint trained for this task"
-            )
-        return model
 
 
 def _auto_class(config: ModelConfig, has_pipeline: bool) -> Any:

@@ -13,6 +13,8 @@ from .rules import HUGE, NUM_CANDIDATES, adjust, all_banned, mix_seed, not_a_num
 
 Array = NDArray[Any]
 
+RUN_LENGTH = 1024
+
 
 @np.errstate(over="ignore")
 def sample(rows: list[Array], sequences: list[Sequence]) -> list[int | EnginebayError]:
@@ -45,10 +47,21 @@ def _sample(logits: Array, sequence: Sequence) -> int | EnginebayError:
     if sequence.generator is None:
         seed = None if sampling.seed is None else mix_seed(sampling.seed)
         sequence.generator = np.random.default_rng(seed)
-    # The logits do not depend on the batch, so one draw from the cumulative sum is reproducible.
-    totals = np.exp(scores if ids is None else scores[ids]).cumsum(dtype=np.float64)
-    index = int(totals.searchsorted(sequence.generator.random() * totals[-1], side="right"))
+    index = _draw(np.exp(scores if ids is None else scores[ids]), sequence.generator)
     return index if ids is None else int(ids[index])
+
+
+def _draw(weights: Array, generator: np.random.Generator) -> int:
+    """Inverts the cumulative sum, which is reproducible since no logit depends on the batch.
+
+    A cumulative sum cannot be vectorized, so a large draw first picks one run of the weights.
+    """
+    start = 0
+    if len(weights) > RUN_LENGTH:
+        runs = np.add.reduceat(weights, np.arange(0, len(weights), RUN_LENGTH))
+        start = _draw(runs, generator) * RUN_LENGTH
+    totals = weights[start : start + RUN_LENGTH].cumsum(dtype=np.float64)
+    return start + int(totals.searchsorted(generator.random() * totals[-1], side="right"))
 
 
 def candidates(scores: Array, sampling: Sampling) -> Array | None:

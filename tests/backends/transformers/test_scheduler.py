@@ -1,5 +1,6 @@
 """The scheduler and the block pool against a stand-in for the model that checks every slot."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -85,3 +86,23 @@ def test_old_prefixes_are_evicted_before_fresh_memory_is_touched():
         scheduler.add(Sequence([index] * 8, max_tokens=1))
         step(scheduler, slots)
     assert scheduler.pool.num_touched <= 12
+
+
+@pytest.mark.parametrize("num_blocks", [1000, 24])
+def test_a_request_with_many_sequences_gives_way_to_others(num_blocks):
+    """It holds every place, or with few blocks all the memory."""
+    scheduler, slots = make_scheduler(num_blocks, max_idle=0), {}
+    many = [Sequence([0] * 4, max_tokens=30, group=1) for _ in range(12)]
+    for sequence in many:
+        scheduler.add(sequence)
+    for _ in range(7):
+        step(scheduler, slots)
+    pair = [Sequence([1] * 6, max_tokens=3, group=2) for _ in range(2)]
+    for sequence in (lone := Sequence([1] * 6, max_tokens=3), *pair):
+        scheduler.add(sequence)
+    for _ in range(12):
+        step(scheduler, slots)
+    assert [sequence.num_output_tokens for sequence in (lone, *pair)] == [3, 3, 3]
+    while scheduler.has_work:
+        step(scheduler, slots)
+    assert all(sequence.num_output_tokens == 30 for sequence in many)
