@@ -70,6 +70,7 @@ check-proto: proto ## Fail if the committed stubs are stale
 	git diff --exit-code -- '*_pb2.py' '*_pb2.pyi'
 
 bench: $(DEV) ## Run the comparisons in docs/performance.md (ARGS names some)
+	$(WITH_UV) { [[ -e .venvs/peers ]] || benchmarks/peers/build-env.sh .venvs/peers; }
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(DEV) ## Run 100,000 mixed requests on the scripted engine, then 20 minutes on a real one

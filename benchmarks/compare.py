@@ -12,7 +12,7 @@ from rich.table import Table
 from enginebay.services.bench.summary import Summary
 from enginebay.services.bench.workload import Job
 
-console = Console(width=110)
+console = Console(width=120)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +80,12 @@ def first_token_ms(summary: Summary) -> float:
     return summary.time_to_first_token.median if summary.time_to_first_token else 0.0
 
 
+def next_token_ms(summary: Summary) -> float:
+    return summary.time_per_token.median if summary.time_per_token else 0.0
+
+
 def report(title: str, results: Mapping[str, Sequence[Summary]]) -> None:
-    columns = "Tokens/s", "Range", "Ratio", "First token, ms", "CPU µs a token", "Tokens"
+    columns = "Tokens/s", "Range", "Ratio", "First, ms", "Next, ms", "CPU µs a token", "Tokens"
     table = Table("", *columns, title=title)
     base = median(next(iter(results.values())), tokens_per_second)
     for name, rounds in results.items():
@@ -92,6 +96,7 @@ def report(title: str, results: Mapping[str, Sequence[Summary]]) -> None:
             f"{min(speeds):,.1f}-{max(speeds):,.1f}",
             f"{statistics.median(speeds) / base:.2f}",
             f"{median(rounds, first_token_ms):,.1f}",
+            f"{median(rounds, next_token_ms):,.1f}",
             f"{median(rounds, lambda summary: summary.cpu_us_per_token or 0):,.0f}",
             f"{rounds[0].num_prompt_tokens} + {rounds[0].num_tokens}",
         )

@@ -27,6 +27,7 @@ from .compare import Side
 ROOT = Path(__file__).parent.parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 2048
+THREADS = len(os.sched_getaffinity(0))
 QUIET = {
     "LOCALAI_GRPC_AUTH_TOKEN": "",
     "VLLM_NO_USAGE_STATS": "1",
@@ -70,7 +71,7 @@ def backend(
     command = [str(ROOT / "run.sh"), "--engine", engine, "--addr", address, "--model", model]
     command += ["--engine-args", json.dumps({"max_model_len": CONTEXT} | args), *flags]
     with (
-        _logged(command, env or os.environ | QUIET) as process,
+        logged(command, env or os.environ | QUIET) as process,
         BackendClient(address, "") as client,
     ):
         client.wait_until_healthy(process)
@@ -88,7 +89,7 @@ def enginebay(engine: str, *flags: str, **args: Any) -> Iterator[Side]:
 def http_server(command: Sequence[str], env: Mapping[str, str]) -> Iterator[Side]:
     """An OpenAI server whose command takes --host and --port."""
     host, port = free_address().split(":")
-    with _logged([*command, "--host", host, "--port", port], env) as process:
+    with logged([*command, "--host", host, "--port", port], env) as process:
         while not _is_healthy(f"http://{host}:{port}/health"):
             if process.poll() is not None:
                 raise RuntimeError(f"{command[0]} exited with status {process.returncode}")
@@ -102,7 +103,7 @@ def in_process(name: str, env: Mapping[str, str], **args: Any) -> Iterator[Side]
     ours, theirs = socket.socketpair()
     command = ["python", "-m", "benchmarks.baselines.in_process", str(theirs.fileno())]
     command += [name, str(locate(SMOLLM)), json.dumps(args)]
-    with ours, _logged(command, env, pass_fds=[theirs.fileno()]) as process:
+    with ours, logged(command, env, pass_fds=[theirs.fileno()]) as process:
         theirs.close()
         answers = ours.makefile("rb")
 
@@ -118,13 +119,13 @@ def bare_grpc(interval: float) -> Iterator[Side]:
     address = free_address()
     command = ["python", "-m", "benchmarks.baselines.bare_grpc", address, str(interval)]
     env = environment("transformers")
-    with _logged(command, env) as process, BackendClient(address, "") as client:
+    with logged(command, env) as process, BackendClient(address, "") as client:
         client.wait_until_healthy(process)
         yield remote(address, process.pid)
 
 
 @contextlib.contextmanager
-def _logged(
+def logged(
     command: Sequence[str], env: Mapping[str, str], **popen_args: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Its output is shown only if something goes wrong."""

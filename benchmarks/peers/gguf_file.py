@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint with a byte-level BPE tokenizer as GGUF, for llama-server."""
+"""Writes a Llama checkpoint with a byte-level BPE tokenizer as F16 GGUF, for llama.cpp."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 
-def write_gguf(folder: Path, target: Path, kind: str) -> None:
-    """`kind` is the type of the matrices: F16 or Q8_0."""
+def write_gguf(folder: Path, target: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")
@@ -29,7 +28,7 @@ def write_gguf(folder: Path, target: Path, kind: str) -> None:
         weight = tensor.float().numpy()
         if count := heads.get(name.split(".")[-2]):
             weight = _interleave_halves(weight, count)
-        dtype = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
+        dtype = gguf.GGMLQuantizationType["F16" if weight.ndim == 2 else "F32"]
         name = names.get_name(name, (".weight",))
         writer.add_tensor(name, gguf.quantize(weight, dtype), raw_dtype=dtype)
     writer.write_header_to_file()

@@ -73,6 +73,7 @@ class GrpcClient:
 
 def to_options(job: Job) -> pb.PredictOptions:
     options = pb.PredictOptions(Tokens=job.max_tokens, Temperature=job.temperature, TopP=1, Seed=-1)
+    options.Penalty = job.repetition_penalty
     if job.has_tools:
         options.Messages.add(role="user", content=job.text)
         options.UseTokenizerTemplate, options.Tools = True, TOOLS_JSON

@@ -44,6 +44,8 @@ class Job:
     temperature: float = 0.0
     has_tools: bool = False
     """Whether `text` is a user's message that comes with `TOOLS`, and not a raw prompt."""
+    repetition_penalty: float = 1.0
+    """Sent over gRPC only."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,0 +1,103 @@
+"""llama.cpp or OpenVINO GenAI, called directly. It runs in the peers' own environment.
+
+usage: serve.py SOCKET_FD llama.cpp|openvino MODEL THREADS
+
+Each line on the socket holds prompts, as ids, and a number of tokens to generate for them all at
+once, greedily. The answer holds the seconds at which each round of tokens was ready.
+"""
+
+import json
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+MAX_TOKENS = 4096
+Generate = Callable[[list[list[int]], int], Iterator[None]]
+
+
+def llama_cpp(path: str, threads: int) -> Callable[[int], Generate]:
+    import llama_cpp as llama
+
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
+    vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    batch = llama.llama_batch_init(MAX_TOKENS, 0, 1)
+
+    def prepare(num_streams: int) -> Generate:
+        settings = llama.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = MAX_TOKENS
+        settings.n_seq_max, settings.n_threads, settings.n_threads_batch = (
+            num_streams,
+            *[threads] * 2,
+        )
+        context = llama.llama_init_from_model(model, settings)
+
+        def decode(sequences: list[list[int]], position: int) -> list[list[int]]:
+            batch.n_tokens, last_rows = 0, []
+            for sequence, token_ids in enumerate(sequences):
+                for offset, token in enumerate(token_ids):
+                    row, batch.n_tokens = batch.n_tokens, batch.n_tokens + 1
+                    batch.token[row], batch.pos[row] = token, position + offset
+                    batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                    batch.logits[row] = offset == len(token_ids) - 1
+                last_rows.append(batch.n_tokens - 1)
+            if status := llama.llama_decode(context, batch):
+                raise RuntimeError(f"llama_decode returned {status}")
+            rows = (llama.llama_get_logits_ith(context, row) for row in last_rows)
+            return [[int(np.ctypeslib.as_array(row, [vocab_size]).argmax())] for row in rows]
+
+        def generate(prompts: list[list[int]], count: int) -> Iterator[None]:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
+            latest = decode(prompts, 0)
+            yield
+            for position in range(len(prompts[0]), len(prompts[0]) + count - 1):
+                latest = decode(latest, position)
+                yield
+
+        return generate
+
+    return prepare
+
+
+def openvino(path: str, threads: int) -> Callable[[int], Generate]:
+    import openvino as ov
+    import openvino_genai as genai
+
+    scheduler = genai.SchedulerConfig()
+    scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 512
+    properties = {"INFERENCE_NUM_THREADS": threads}
+    pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)
+
+    def generate(prompts: list[list[int]], count: int) -> Iterator[None]:
+        settings = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        handles = [
+            pipeline.add_request(index, ov.Tensor(np.array([prompt], np.int64)), settings)
+            for index, prompt in enumerate(prompts)
+        ]
+        while pipeline.has_non_finished_requests():
+            pipeline.step()
+            if handles[-1].can_read():
+                handles[-1].read()
+                yield
+
+    return lambda _: generate
+
+
+def main(descriptor: str, name: str, path: str, threads: str) -> None:
+    prepare = {"llama.cpp": llama_cpp, "openvino": openvino}[name](path, int(threads))
+    prepared: dict[int, Generate] = {}
+    with socket.socket(fileno=int(descriptor)).makefile("rw", buffering=1) as connection:
+        for line in connection:
+            prompts, count = json.loads(line)
+            if len(prompts) not in prepared:
+                prepared[len(prompts)] = prepare(len(prompts))
+            started = time.perf_counter()
+            times = [time.perf_counter() - started for _ in prepared[len(prompts)](prompts, count)]
+            print(json.dumps(times), file=connection, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
