@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..engine import Modality
@@ -16,15 +15,10 @@ from .messages import Chat, Message, Tool
 from .prefill import Rendered, continue_message
 from .probe import probe_placeholder, probe_sample, probe_traits
 from .sandbox import GLOBAL_NAMES, compile_template
-from .source import ChatTemplateSource, read_template, split_template
+from .source import ChatTemplateSource, split_template
 from .traits import TemplateTraits
 
 log = logging.getLogger(__name__)
-
-
-def find_template(folder: str, hf_tokenizer: Any) -> ChatTemplateSource | None:
-    """The template in the checkpoint's files, or else one that a tokenizer's own code supplies."""
-    return read_template(Path(folder)) or hf_tokenizer.chat_template
 
 
 class ChatTemplate:

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from ..chat.messages import Tool
-from ..chat.template import ChatTemplate, find_template
+from ..chat.source import read_template
+from ..chat.template import ChatTemplate
 from ..config.schema import ModelConfig
 from ..parsing import Formats, OutputParser, choose_formats, response_template
 from ..parsing.formats import GENERAL
@@ -29,17 +31,17 @@ class Codec:
         tokenizer = Tokenizer.load(
             config.tokenizer_path, trust_remote_code=config.settings.trust_remote_code
         )
-        hf = tokenizer.hf
-        source = options.chat_template or find_template(config.tokenizer_path, hf)
+        facts, folder = tokenizer.facts, Path(config.tokenizer_path)
+        # A tokenizer's own code may supply a template that is in no file.
+        source = options.chat_template or read_template(folder) or facts.chat_template
         choices: dict[str, Any] = {
             "tool_format": options.tool_format,
             "reasoning_format": options.reasoning_format,
             "tool_parser": options.tool_parser,
             "reasoning_parser": options.reasoning_parser,
-            "has_response_template": bool(getattr(hf, "response_template", None))
-            and response_template.available(),
+            "has_response_template": facts.has_response_template and response_template.available(),
         }
-        template = ChatTemplate(source, hf.special_tokens_map, **choices) if source else None
+        template = ChatTemplate(source, facts.special_tokens, **choices) if source else None
         formats = template.formats if template else choose_formats(None, **choices)
         for warning in formats.warnings:
             log.warning("%s", warning)
@@ -49,7 +51,7 @@ class Codec:
         # Checkpoints disagree with themselves about the end of a turn, so every source counts.
         markers = formats.tool.stop_markers if formats.tool else ()
         ends = (
-            hf.eos_token_id,
+            facts.eos_id,
             *config.checkpoint.eos_token_ids,
             *map(tokenizer.added_tokens.get, markers),
         )

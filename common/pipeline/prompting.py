@@ -46,8 +46,8 @@ class PromptEncoder:
         if not self._takes_video and any(item.modality == "video" for item in media):
             text, media = spread_videos(text, media, self._placeholder("image"))
         token_ids = self._tokenize(prompt, text)
-        bos = self._tokenizer.hf.bos_token
-        if token_ids[:1] == [self._tokenizer.hf.bos_token_id]:
+        bos = self._tokenizer.facts.special_tokens.get("bos_token", "")
+        if token_ids[:1] == [self._tokenizer.facts.bos_id]:
             text = bos + text.removeprefix(bos)
         return EncodedPrompt(token_ids, make_cuts_invisible(text), media, prefill)
 

@@ -18,7 +18,7 @@ from enginebay.backends.transformers.load import compiled, cores, examination, f
 from enginebay.backends.transformers.run.compiled import CompiledRunner
 from enginebay.common.errors import EngineError, LoadError
 from tests.backends.transformers.helpers import ask, greedy, random_prompt, reference_model
-from tests.harness import raw, run_server, wait_until
+from tests.harness import chat, raw, run_server, wait_until
 from tests.tiny_models import build_text_model
 
 
@@ -199,8 +199,9 @@ def test_threads_keep_within_the_setting_the_mask_and_the_quota(monkeypatch):
         assert cores.count_threads(wanted) == expected
 
 
-def test_a_server_maps_no_torch_and_its_engine_sleeps_when_idle(tiny, own_cache):
-    with run_server("--model", tiny("llama", torch.bfloat16), engine="transformers") as server:
+def test_a_server_imports_little_and_its_engine_sleeps_when_idle(tiny, own_cache):
+    folder = tiny("llama", torch.bfloat16)
+    with run_server("--model", folder, engine="transformers") as server:
         assert server.predict(raw("a", Tokens=4, IgnoreEOS=True)).tokens == 4
         assert "checking the compiled step against transformers" in server.log
         engine = server.engine_process()
@@ -212,3 +213,9 @@ def test_a_server_maps_no_torch_and_its_engine_sleeps_when_idle(tiny, own_cache)
             return engine.cpu_times() == before
 
         wait_until(is_asleep)
+    env = {"PYTHONPROFILEIMPORTTIME": "1"}
+    with run_server("--model", folder, engine="transformers", env=env) as server:
+        assert server.predict(chat("a", Tokens=4, IgnoreEOS=True)).tokens == 4
+        imported = {line.rpartition("|")[2].strip() for line in server.log.splitlines()}
+        assert "numpy" in imported
+        assert not imported & {"torch", "transformers", "huggingface_hub"}

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from enginebay.common.chat.template import find_template
+from enginebay.common.chat.source import read_template
 from tests.common.parsing.support import CASES, TOOLS
 
 LINE = json.dumps(
@@ -68,6 +68,6 @@ def test_a_model_without_a_template_is_refused(tmp_path):
 def test_the_template_is_the_one_that_serve_would_use(tmp_path):
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "[TOOL_CALLS]"}))
     (tmp_path / "chat_template.jinja").write_text("<tool_call>")
-    assert find_template(str(tmp_path), None) == "[TOOL_CALLS]"
+    assert read_template(tmp_path) == "[TOOL_CALLS]"
     _, _, errors = run(b'{"output": ""}', "--model", str(tmp_path))
     assert "tool format mistral" in errors
