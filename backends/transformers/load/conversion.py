@@ -5,20 +5,21 @@ import mmap
 import random
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from ....common.cache import read_entry, write_entry
 from ..kernels.cpu.abi import PAGE, Format
 from ..kernels.cpu.decoder import Blueprint, Decoder, Projection, Span, Weights
-from ..kernels.cpu.library import Array, Kernels, Matrix
+from ..kernels.cpu.library import Array, Kernels, Matrix, widen
 
 log = logging.getLogger(__name__)
 
 ALIGNMENT = 64
 CALIBRATION_TOKENS = 8 * PAGE
-SCALE_EXPONENT = 0.25
-"""Of a channel's energy. It shares the error evenly between large and small activations."""
+GROUP = 32
+NUM_SAMPLE_ROWS = 64
 ENERGY_FLOOR = 0.1
 """As a share of the median, so that a channel that was silent in calibration is not given up."""
 
@@ -108,12 +109,35 @@ def _calibrate(kernels: Kernels, blueprint: Blueprint, weights: Weights) -> list
 
 
 def _convert(kernels: Kernels, sources: Projection, targets: Projection) -> None:
+    if (input_scale := targets[0].input_scale) is not None:
+        input_scale[:] = 1 / _channel_scales(sources)
     for source, target in zip(sources, targets, strict=True):
-        if target.input_scale is not None and source.energy is not None:
-            target.input_scale[:] = source.energy**-SCALE_EXPONENT
+        if input_scale is not None:
             kernels.quantize(source, target)
         elif target.format == Format.F16:
             target.weights.view(np.float16)[:] = source.weights.ravel()
         else:
             bits = source.weights.ravel().view(np.uint32)
             target.weights.view(np.uint16)[:] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+def _channel_scales(sources: Projection) -> Array:
+    """What to multiply each input channel's weights by, and divide its activations by.
+
+    Scaling a channel up rounds it more finely, but may coarsen the rest of its group. Candidates
+    mix the channel's energy with the size of its weights, and a sample of rows picks the best.
+    """
+    energy = sources[0].energy
+    assert energy is not None
+    samples = [each.weights[:: max(each.shape[0] // NUM_SAMPLE_ROWS, 1)] for each in sources]
+    sizes = np.abs(np.concatenate([widen(rows) for rows in samples]))
+    power = (sizes**2).mean(axis=0)
+    power = power / max(power.mean(), 1e-30) + 0.01
+    groups = np.arange(0, len(energy), GROUP)
+
+    def error(scales: Array) -> float:
+        steps = np.maximum.reduceat(sizes * scales, groups, axis=1)
+        return float(((steps**2).sum(axis=0) * np.add.reduceat(energy / scales**2, groups)).sum())
+
+    exponents = product((0, 0.125, 0.25), (0, -0.25, -0.5))
+    return min((energy**loud * power**large for loud, large in exponents), key=error)
