@@ -6,7 +6,7 @@
  */
 #include "matmul.h"
 
-enum { STRIDE = 2 * LANES, MAX_SEGMENT = 1024, TILE_OUTPUTS = 4, WIDE_TILE_OUTPUTS = 8 };
+enum { STRIDE = 2 * LANES, MAX_SEGMENT = 640, TILE_OUTPUTS = 4, WIDE_TILE_OUTPUTS = 8 };
 enum { WIDE_TILE_ROWS = FLOAT_TILE_ROWS / 2 };
 
 typedef Floats Sums[FLOAT_TILE_ROWS][WIDE_TILE_OUTPUTS];
@@ -84,7 +84,7 @@ INLINE void add_stride(int height, int width, Format format, Sums sums, const ch
 
 /* What to prefetch while a segment is multiplied, in bytes after its own weights. */
 typedef struct {
-    size_t near, far;       /* `far` may be 0, for none. */
+    size_t near, far;       /* Either may be 0, for none. */
     const char *next_input; /* May be null. */
 } Ahead;
 
@@ -96,7 +96,7 @@ INLINE void multiply_segment(int height, int width, Format format, Sums sums, co
         UNROLL for (int j = 0; j < width; j++) sums[r][j] = splat(0);
     for (size_t offset = 0; offset < end; offset += step, input += height * STRIDE) {
         UNROLL for (size_t line = 0; line < step; line += LINE) {
-            UNROLL for (int j = 0; j < width; j++) prefetch(weights[j] + offset + line + ahead.near);
+            if (ahead.near) UNROLL for (int j = 0; j < width; j++) prefetch(weights[j] + offset + line + ahead.near);
             if (ahead.far) UNROLL for (int j = 0; j < width; j++) prefetch_far(weights[j] + offset + line + ahead.far);
         }
         if (ahead.next_input) prefetch_far(ahead.next_input + offset);
@@ -154,7 +154,7 @@ INLINE void multiply_band(int height, Format format, const Panel *panel, int ban
     const size_t far = first + count < matrix->num_inputs ? count * item : num_outputs * row_bytes - first * item;
     const float *input = (float *)panel->operand.data + band * band_floats + first * height;
     const char *start = (char *)matrix->weights + panel->begin * row_bytes + first * item;
-    Ahead ahead = {.near = TILE_OUTPUTS * row_bytes, .next_input = (char *)(input + band_floats)};
+    Ahead ahead = {.next_input = (char *)(input + band_floats)};
     for (int output = 0, turn = band; output < num_outputs; output += TILE_OUTPUTS) {
         const char *weights[TILE_OUTPUTS];
         UNROLL for (int j = 0; j < TILE_OUTPUTS; j++) weights[j] = start + MIN(output + j, num_outputs - 1) * row_bytes;
