@@ -1,7 +1,7 @@
 """A seeded, time-boxed mix of good, bad and cancelled requests: `python -m tests.soak --help`.
 
-It fails on a wrong or crossed reply, on a leaked task, slot or descriptor, and on memory that
-grows more than 5% after warm-up.
+Its last part adds heavy requests, engine kills and reloads. It fails on a wrong or crossed reply,
+on a leaked task, slot or descriptor, and on memory that grows after warm-up.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import time
 import urllib.request
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
@@ -21,10 +22,13 @@ import psutil
 from enginebay.services.grpc.rpc import Stub
 from enginebay.services.localai.client import CHANNEL_OPTIONS, SERVICE, free_address
 from tests.checkpoints import GRANITE, SMOLLM, fetch
-from tests.harness import WEATHER, Answer, Code, chat, raw, run_server, script
+from tests.harness import WEATHER, Answer, Code, chat, raw, run_server, script, wait_until_gone
+from tests.heavy import YES_OR_NO, optional_letters
 
 WARM_UP = 0.2
+STORM = 0.3
 MAX_GROWTH = 0.05
+MAX_STORM_GROWTH_BYTES = 60e6
 # The real engine gets a cache of just one context, so it preempts often and a lost block shows.
 CONTEXT = 1024
 KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
@@ -37,6 +41,53 @@ BAD_REQUESTS = (
     chat("Hi", Tools="[{"),
     chat("Hi", Images=["not an image"]),
 )
+OUTAGE = (Code.UNAVAILABLE, Code.ABORTED, Code.FAILED_PRECONDITION)
+
+
+def heavy_request(rng):
+    """A method, its request, and the status that it must end with."""
+    match rng.randrange(4):
+        case 0:
+            grammar = optional_letters(rng.randint(15_000, 30_000))
+            return "Predict", raw("Hi", Grammar=grammar), Code.INVALID_ARGUMENT
+        case 1:
+            return "TokenizeString", raw("Some words. " * rng.randint(10**4, 10**5)), Code.OK
+        case 2:
+            return "Predict", chat(*"a" * 20_000), Code.INVALID_ARGUMENT
+        case _:
+            return "Predict", raw("a" * 20_000_000), Code.INVALID_ARGUMENT
+
+
+class Storm:
+    """Sends heavy requests, and between them kills the engine or reloads the model."""
+
+    def __init__(self, server, work):
+        self._server, self._work = server, work
+        self.phase = 0
+        """Odd during an outage, which is the only excuse for a request to fail."""
+
+    def run(self, rng, seconds):
+        counts, deadline = Counter(), time.monotonic() + seconds
+        while not counts or time.monotonic() < deadline:
+            for name, outage in (("kills", self._kill), ("reloads", self._reload)):
+                requests = [heavy_request(rng) for _ in range(2)]
+                calls = [self._server.future(method, request) for method, request, _ in requests]
+                assert [call.code() for call in calls] == [code for _, _, code in requests]
+                self.phase += 1
+                outage()
+                self._server.predict(raw("Hi", Tokens=1))
+                self.phase += 1
+                counts.update({name: 1, "heavy": len(calls)})
+        return counts
+
+    def _kill(self):
+        engine = self._server.engine_process()
+        engine.kill()
+        wait_until_gone([engine])
+
+    def _reload(self):
+        self._server.call("Free")
+        self._work.load(self._server)
 
 
 def summary(answer):
@@ -47,11 +98,14 @@ class ScriptedWork:
     """Every request has an answer of its own, so a crossed reply cannot pass."""
 
     concurrency = 32
+    failing = raw(script("Half", fault="error"))
 
     def __init__(self, server):
+        self.load(server)
+
+    def load(self, server):
         options = ["reasoning_format:think"]
         server.load_model(fetch(GRANITE, weights=False), MaxModelLen=CONTEXT, Options=options)
-        self.failing = raw(script("Half", fault="error"))
 
     def good(self, rng):
         text = " ".join(f"é{rng.getrandbits(20)}" for _ in range(rng.randint(1, 6)))
@@ -79,8 +133,7 @@ class RealWork:
     failing = None
 
     def __init__(self, server):
-        engine_args = {"kv_cache_memory_bytes": CONTEXT * KV_BYTES_PER_TOKEN}
-        server.load_model(fetch(SMOLLM), engine_args, MaxModelLen=CONTEXT, DType="float32")
+        self.load(server)
         topics = ["cats", "rain", "music", "bread", "Rome", "chess"]
         requests = [
             options
@@ -93,6 +146,10 @@ class RealWork:
             )
         ]
         self._known = [(options, summary(server.predict(options))) for options in requests]
+
+    def load(self, server):
+        engine_args = {"kv_cache_memory_bytes": CONTEXT * KV_BYTES_PER_TOKEN}
+        server.load_model(fetch(SMOLLM), engine_args, MaxModelLen=CONTEXT, DType="float32")
 
     def good(self, rng):
         return rng.choice(self._known)
@@ -111,6 +168,8 @@ async def send_one(stub, work, rng):
     elif kind in ("bad", "failing"):
         fails = kind == "failing" and work.failing
         call = stub.Predict(work.failing if fails else rng.choice(BAD_REQUESTS))
+        if await call.code() in OUTAGE:
+            await call
         assert await call.code() == (Code.INTERNAL if fails else Code.INVALID_ARGUMENT)
         kind = "failing" if fails else "bad"
     else:
@@ -123,20 +182,31 @@ async def send_one(stub, work, rng):
     return kind
 
 
-async def send_many(address, work, rng, requests, seconds):
-    counts, deadline = Counter(), time.monotonic() + seconds
+async def send_through(storm, stub, work, rng):
+    phase = storm.phase
+    try:
+        return await send_one(stub, work, rng)
+    except grpc.RpcError as error:
+        if error.code() not in OUTAGE or (phase == storm.phase and phase % 2 == 0):
+            raise
+        await asyncio.sleep(0.2)
+        return "interrupted"
+
+
+async def send_many(address, work, storm, rng, requests, is_over):
+    counts = Counter()
     numbers = iter(range(requests))
 
     async def worker(rng):
-        while time.monotonic() < deadline:
+        while not is_over():
             # LocalAI opens a connection for each call. At this rate, that would use up the ports.
             options = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
             async with grpc.aio.insecure_channel(address, options) as channel:
                 stub = Stub(channel, SERVICE)
                 for _ in range(rng.randint(1, 20)):
-                    if next(numbers, None) is None or time.monotonic() > deadline:
+                    if next(numbers, None) is None or is_over():
                         return
-                    counts.update([await send_one(stub, work, rng)])
+                    counts.update([await send_through(storm, stub, work, rng)])
 
     await asyncio.gather(*(worker(random.Random(rng.random())) for _ in range(work.concurrency)))
     return counts
@@ -146,6 +216,7 @@ def measure(server, http):
     gc.collect()  # grpc.aio keeps a closed channel connected until its cancelled calls are freed.
     # This needs every block of the real engine's cache, so it would wait for ever on a lost one.
     server.call("Predict", raw(" a" * (CONTEXT - 2), Tokens=1), timeout=120)
+    server.predict(raw("Hi", Grammar=YES_OR_NO, Tokens=1))  # So that the grammar worker runs.
     server.wait_for_state("READY", timeout=10)
     with urllib.request.urlopen(f"http://{http}/metrics") as response:
         gauges = re.findall(
@@ -158,41 +229,52 @@ def measure(server, http):
     return counts, sum(process.memory_info().rss for process in processes)
 
 
-def leaks(before, after):
-    return [name for name in before if after[name] > before[name]]
+def measure_without_leaks(server, http, before):
+    deadline = time.monotonic() + 30  # Connections take a moment to close.
+    while True:
+        after, memory = measure(server, http)
+        if all(after[name] <= before[name] for name in before):
+            assert after["requests_waiting"] == after["requests_running"] == 0
+            return after, memory
+        assert time.monotonic() < deadline, (before, after)
 
 
-def soak(engine, requests, seconds, seed=0):
+def soak(engine, requests, seconds, storm_seconds, seed=0):
     rng, http = random.Random(seed), free_address()
     with (
         run_server("--http", http, "--log-level=warning", engine=engine) as server,
         asyncio.Runner() as loop,
     ):
         work = (ScriptedWork if engine == "scripted" else RealWork)(server)
+        storm = Storm(server, work)
+
+        def send(count, is_over):
+            return loop.run(send_many(server.address, work, storm, rng, count, is_over))
 
         def run(share):
-            size = round(requests * share), seconds * share
-            return loop.run(send_many(server.address, work, rng, *size))
+            deadline = time.monotonic() + seconds * share
+            return send(round(requests * share), lambda: time.monotonic() > deadline)
 
         started_at = time.monotonic()
         counts = run(WARM_UP)
         before, warm_memory = measure(server, http)
-        counts += run(1 - WARM_UP)
-        deadline = time.monotonic() + 10  # Connections take a moment to close.
-        after, memory = measure(server, http)
-        while leaks(before, after) and time.monotonic() < deadline:
-            after, memory = measure(server, http)
-        assert not leaks(before, after), (before, after)
+        counts += run(1 - WARM_UP - STORM)
+        after, memory = measure_without_leaks(server, http, before)
+        with ThreadPoolExecutor(1) as pool:
+            raging = pool.submit(storm.run, random.Random(seed), storm_seconds)
+            counts += send(10**9, raging.done) + raging.result()
+        _, last_memory = measure_without_leaks(server, http, before)
         assert "Traceback" not in server.log
-    assert after["requests_waiting"] == after["requests_running"] == 0
     report = {
         "requests": counts.total(),
         **counts,
         "seconds": round(time.monotonic() - started_at),
         "after_warm_up": before | {"megabytes": round(warm_memory / 1e6)},
-        "at_the_end": after | {"megabytes": round(memory / 1e6)},
+        "before_the_storm": after | {"megabytes": round(memory / 1e6)},
+        "megabytes_at_the_end": round(last_memory / 1e6),
     }
     assert memory <= warm_memory * (1 + MAX_GROWTH), report
+    assert last_memory <= memory * (1 + MAX_GROWTH) + MAX_STORM_GROWTH_BYTES, report
     return report
 
 
@@ -203,4 +285,6 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    json.dump(soak(args.engine, args.requests, args.minutes * 60, args.seed), sys.stdout, indent=2)
+    seconds = args.minutes * 60
+    report = soak(args.engine, args.requests, seconds, seconds * STORM, args.seed)
+    json.dump(report, sys.stdout, indent=2)

@@ -109,15 +109,12 @@ class GrammarSandbox:
     async def _run(self, job: Job, activity: str) -> Any:
         for lane in self._lanes:
             async with lane.places:
-                worker = await self._running_worker()
-                answer = await worker.run(pickle.dumps((job, lane.allowance)))
+                answer = await self._run_once(pickle.dumps((job, lane.allowance)))
             if answer:
                 if isinstance(result := pickle.loads(answer), EnginebayError):
                     raise result
                 return result
         self._check_is_open()
-        if self._worker and self._worker.has_exited():
-            raise EngineError("the grammar worker died; try again, and see the server's log")
         whole = self._lanes[-1].allowance
         raise InvalidRequest(
             f"{activity} takes over {whole.seconds} s (max_grammar_seconds), over "
@@ -125,16 +122,19 @@ class GrammarSandbox:
             "make it smaller or flatter"
         )
 
-    async def _running_worker(self) -> "_Worker":
-        # Shielded, since a cancelled request must not abandon a worker that is half started.
-        await asyncio.shield(self._ensure_worker())
+    async def _run_once(self, job: bytes) -> bytes:
+        for _ in range(2):  # A worker that has been killed shows it only when it is used.
+            # Shielded, since a cancelled request must not abandon a worker that is half started.
+            await asyncio.shield(self._ensure_worker())
+            self._check_is_open()
+            if self._worker and (answer := await self._worker.run(job)) is not None:
+                return answer
         self._check_is_open()
-        assert self._worker
-        return self._worker
+        raise EngineError("the grammar worker does not start; see the server's log")
 
     async def _ensure_worker(self) -> None:
         async with self._starting:
-            if not self._is_closed and (self._worker is None or self._worker.has_exited()):
+            if not self._is_closed and (self._worker is None or self._worker.is_dead):
                 if self._worker:
                     await self._worker.kill()
                 self._worker = await asyncio.to_thread(self._start_worker)
@@ -154,6 +154,7 @@ class _Worker:
 
     def __init__(self, tokenizer_json: str, eos_token_ids: Sequence[int]) -> None:
         """It blocks until the worker has read the tokenizer."""
+        self.is_dead = False
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -168,11 +169,11 @@ class _Worker:
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pickle.dump((tokenizer_json, list(eos_token_ids)), pipe)
 
-    def has_exited(self) -> bool:
-        return self._process.poll() is not None
+    async def run(self, job: bytes) -> bytes | None:
+        """The pickled answer; empty if the fork died, and None if the worker is dead.
 
-    async def run(self, job: bytes) -> bytes:
-        """The pickled answer, or nothing if the fork died. Cancelling this kills the fork."""
+        Cancelling this kills the fork.
+        """
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):  # A dead worker shows below, as no answer.
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
@@ -184,7 +185,8 @@ class _Worker:
             writer.write(job)
             return await reader.read()
         except (asyncio.IncompleteReadError, ConnectionError):
-            return b""
+            self.is_dead |= not pid
+            return b"" if pid else None
         except asyncio.CancelledError:
             if pid and not reader.at_eof():
                 with contextlib.suppress(ProcessLookupError):
@@ -195,6 +197,7 @@ class _Worker:
 
     async def kill(self) -> None:
         self._control.close()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        if self._process.returncode is None:  # Until it is reaped, its id cannot be another's.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         await asyncio.to_thread(self._process.wait)

@@ -30,7 +30,9 @@ def restrictions(schema: Schema) -> list[str]:
     """Terminals that a string must all match."""
     found: list[str] = []
     if "enum" in schema:
-        found.append(f"({' | '.join(quoted(v) for v in schema['enum'] if isinstance(v, str))})")
+        if not (texts := [quoted(value) for value in schema["enum"] if isinstance(value, str)]):
+            raise InvalidRequest("the enum of a string has no string in it")
+        found.append(f"({' | '.join(texts)})")
     if "const" in schema:
         found.append(quoted(schema["const"]))
     if "minLength" in schema or "maxLength" in schema:

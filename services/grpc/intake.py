@@ -6,16 +6,20 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
+import psutil
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
 from ...common.budget import CONTAINER_WEIGHT, LIGHT_BODY_BYTES, MemoryBudget, count_values
 from ...common.errors import InvalidRequest
+from ...common.limits import MIB
 
 # gRPC tells a message's size only once it has all of it, so few messages are read at a time. Flow
 # control holds the others at their senders. A slow sender loses its place, but not its call.
 MAX_READS = 2
-PATIENCE_SECONDS = 0.5
+FIRST_WAIT_SECONDS = 0.05
+WAIT_SECONDS = 0.5
+MAX_WAITS = 10
 FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 LENGTH_DELIMITED = 2
 SCANNED_FROM_BYTES = 1024
@@ -48,13 +52,26 @@ class Intake:
         async with own_places, self._places:
             reading = asyncio.ensure_future(context.read())
             try:
-                await asyncio.wait([reading], timeout=PATIENCE_SECONDS)
+                await _wait_while_flowing(reading)
             except asyncio.CancelledError:
                 reading.cancel()
                 raise
         if not isinstance(data := await reading, bytes):
             raise InvalidRequest("the call ended with no request message; send one")
         return data
+
+
+async def _wait_while_flowing(reading: asyncio.Future[Any]) -> None:
+    """gRPC shows no progress of a read, but a fast sender moves this process's memory."""
+    await asyncio.wait([reading], timeout=FIRST_WAIT_SECONDS)
+    resident = 0
+    for _ in range(MAX_WAITS):
+        if reading.done():
+            return
+        before, resident = resident, psutil.Process().memory_info().rss
+        if abs(resident - before) < MIB:
+            return
+        await asyncio.wait([reading], timeout=WAIT_SECONDS)
 
 
 async def _run_here(function: Callable[..., Any], *args: Any) -> Any:

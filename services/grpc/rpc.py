@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+import traceback
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
 from typing import Any
@@ -69,39 +70,47 @@ class Stub:
 
 
 def _unary(call: Callable[..., Any], receive: Receive) -> Callable[..., Any]:
-    async def handle(requests: Any, context: Any) -> Any:
-        try:
-            async with receive(context) as request:
-                return await call(request, context)
-        except Exception as error:
-            await _abort(context, error)
+    async def answer(context: Any) -> Any:
+        async with receive(context) as request:
+            return await call(request, context)
 
-    return handle
+    return _reporting_errors(answer)
 
 
 def _streaming(
     call: Callable[..., AsyncGenerator[Any, None]], receive: Receive
 ) -> Callable[..., Any]:
     # grpc.aio can iterate a generator itself, but leaves a cancelled one to the garbage collector.
-    async def handle(requests: Any, context: Any) -> None:
+    async def answer(context: Any) -> None:
+        async with receive(context) as request, aclosing(call(request, context)) as replies:
+            async for reply in replies:
+                # Every stream makes its reply of this step first, so that the writes follow
+                # each other and gRPC sends them together. That saves a fifth of the CPU time.
+                await asyncio.sleep(0)
+                await context.write(reply)
+
+    return _reporting_errors(answer)
+
+
+def _reporting_errors(answer: Callable[[Any], Awaitable[Any]]) -> Callable[..., Any]:
+    async def handle(requests: Any, context: Any) -> Any:
         try:
-            async with receive(context) as request, aclosing(call(request, context)) as replies:
-                async for reply in replies:
-                    # Every stream makes its reply of this step first, so that the writes follow
-                    # each other and gRPC sends them together. That saves a fifth of the CPU time.
-                    await asyncio.sleep(0)
-                    await context.write(reply)
+            return await answer(context)
         except (grpc.aio.InternalError, grpc.aio.UsageError):
-            log.debug("a client left during a write")
+            log.debug("a client left during a read or a write")
+            raise asyncio.CancelledError from None
         except Exception as error:
             await _abort(context, error)
 
     return handle
 
 
-async def _abort(context: Any, error: Exception) -> None:
+async def _abort(context: Any, cause: Exception) -> None:
+    error = cause
     if not isinstance(error, EnginebayError):
-        log.error("a request hit a bug", exc_info=error)
-        error = EnginebayError(f"internal error: {type(error).__name__}; see the server's log")
+        log.error("a request hit a bug", exc_info=cause)
+        error = EnginebayError(f"internal error: {type(cause).__name__}; see the server's log")
+    # gRPC keeps the error in a cycle, and its frames would keep the request until a collection.
+    traceback.clear_frames(cause.__traceback__)
     details = str(error).encode(errors="replace")[:MAX_STATUS_BYTES].decode(errors="ignore")
     await context.abort(grpc.StatusCode[error.grpc_status], details)

@@ -12,7 +12,7 @@ from ...common.config.schema import ModelSpec
 from ...common.errors import EnginebayError, EngineDead, LoadError, NotLoaded
 from ...common.lanes import LaneExecutor
 from ...common.limits import Limits
-from . import loading
+from . import allocator, loading
 
 if TYPE_CHECKING:
     from ...common.pipeline.model import Model
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 class ModelHost:
     def __init__(self, engine: str) -> None:
         asyncio.get_running_loop().set_default_executor(LaneExecutor())
+        allocator.map_large_blocks()
         self.engine = engine
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Set when the engine keeps dying. The process then exits, so that it is restarted."""
@@ -127,6 +128,8 @@ class ModelHost:
             self.on_change()
             await model.close()
             log.info("unloaded %s", model.config.name)
+            del model
+            await asyncio.to_thread(allocator.return_freed_memory)
 
     async def _watch(self, model: "Model") -> None:
         from ...common.metrics import ENGINE_UP  # The load has imported it by now.

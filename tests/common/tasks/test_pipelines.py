@@ -16,7 +16,7 @@ from sentence_transformers.sentence_transformer.modules import (
 
 from enginebay.common.config.schema import LoraAdapter
 from enginebay.common.errors import EngineError, InvalidRequest, LoadError, Overloaded, Unsupported
-from enginebay.common.tasks.embedding import embed
+from enginebay.common.tasks.embedding import embed, embed_all
 from enginebay.common.tasks.entities import find_entities
 from enginebay.common.tasks.rerank import rerank
 from enginebay.common.text.tokenizer import SLICE_CHARS
@@ -190,6 +190,7 @@ async def test_refusals(tmp_path):
                 await embed(model, nothing)
         results = await asyncio.gather(embed(model, "a"), embed(model, "b"), return_exceptions=True)
         assert (results[0].num_tokens, type(results[1])) == (1, Overloaded)
+        assert len(await embed_all(model, ["a"] * 200)) == 200  # A batch is one request.
     async with serve(build(tmp_path / "huge", initializer_range=1e30)) as model:
         with pytest.raises(EngineError, match="not finite"):
             await embed(model, "a")
