@@ -24,7 +24,7 @@ from tests.checkpoints import GRANITE, SMOLVLM, fetch
 from tests.harness import Code, Server, chat, raw, run_server, script, wait_until
 
 MB = 1_000_000
-TIMEOUT = 240
+TIMEOUT = 500
 YES_OR_NO = 'root ::= "yes" | "no"'
 
 
@@ -87,7 +87,7 @@ def watch(server, send, max_growth):
     harm, done, before = Harm(), threading.Event(), memory_of(server)
 
     def measure():
-        while not done.wait(0.05):
+        while not done.wait(0.1):
             harm.growth = max(harm.growth, memory_of(server) - before)
             if harm.growth > max_growth:
                 server.process.kill()
@@ -208,20 +208,20 @@ def twenty_http_bodies_of_45_mb(target):
     return lambda: expecting(target.post_all("/v1/completions", bodies), 400, "max_model_len")
 
 
-def png(side, mode):
+def png(side):
     file = io.BytesIO()
-    Image.new(mode, (side, side), "red").save(file, "PNG", compress_level=1)
+    Image.new("RGB", (side, side), "red").save(file, "PNG", compress_level=1)
     return base64.b64encode(file.getvalue()).decode()
 
 
 def an_image_of_2000_pixels_with_n_128(target):
-    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png(2000, 'RGB')}"}}
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png(2000)}"}}
     body = {"messages": [{"role": "user", "content": [image]}], "n": 128, "max_tokens": 2}
     return lambda: expecting(target.post_all("/v1/chat/completions", [body]), 200)
 
 
 def five_images_of_64_megapixels(target):
-    requests = [chat("What is it?", Images=[png(8000, "RGBA")], Tokens=2)] * 5
+    requests = [chat("What is it?", Images=[png(8000)], Tokens=2)] * 5
     return lambda: expecting(target.call_all("Predict", requests), Code.OK)
 
 

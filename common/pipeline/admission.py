@@ -18,6 +18,8 @@ from .request import Request
 # engine may also hold them for that sequence as floats, at four times the size.
 MEDIA_COPIES = 2
 FLOAT_COPIES = 4
+# Some processors scale even a small image up to this, which matters once there are many copies.
+UPSCALED_BYTES = 3 * 2048 * 2048
 # An ordinary grammar takes less than this for a sequence, and `max_requests` bounds those.
 FREE_GRAMMAR_BYTES = 8 * MIB
 
@@ -75,8 +77,11 @@ class Admission:
         share = self._budget.media
         cost = await asyncio.to_thread(estimate_cost, request.media, self._limits)
 
+        def sequence_bytes(decoded: int) -> int:
+            return FLOAT_COPIES * max(decoded, UPSCALED_BYTES if request.n > 1 else 0)
+
         def engine_bytes(decoded: int, width: int) -> int:
-            return (MEDIA_COPIES + FLOAT_COPIES * width) * decoded
+            return MEDIA_COPIES * decoded + width * sequence_bytes(decoded)
 
         peak = max(cost.decoded + cost.decoding, engine_bytes(cost.decoded, admitted.width))
         admitted.media = await held.enter_async_context(share.reserve(peak))
@@ -84,7 +89,7 @@ class Admission:
         draft = await run_to_its_end(self._planner.plan, request, lane=lane)
         size = admitted.media_bytes = sum(len(m.data.data) for m in draft.plans[0].request.media)
         room = admitted.media.num_bytes - MEDIA_COPIES * size
-        admitted.width = _narrow(admitted.width, room, FLOAT_COPIES * size)
+        admitted.width = _narrow(admitted.width, room, sequence_bytes(size))
         admitted.media.shrink(engine_bytes(size, admitted.width))
         return draft
 

@@ -7,12 +7,15 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ...common.budget import Share
 from ...common.config.schema import ModelConfig
-from ...common.engine import Engine
+from ...common.engine import Engine, Media
 from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding
 from ...common.errors import EnginebayError, EngineError, InvalidRequest
-from ...common.media.decode import decode_media
+from ...common.lanes import HEAVY_MEDIA, run_to_its_end
+from ...common.media.decode import decode_media, estimate_cost
+from ...common.pipeline.admission import MEDIA_COPIES
 from ...common.pipeline.request import InlineMedia
 from .images import read_item
 
@@ -54,7 +57,8 @@ class PendingImage:
 class Embedder:
     """Batches the images that arrive while the last batch runs. It never waits for more."""
 
-    def __init__(self, config: ModelConfig, engine: Engine) -> None:
+    def __init__(self, config: ModelConfig, engine: Engine, memory: Share) -> None:
+        self._memory = memory
         self._config = config
         self._engine = engine
         self._cache = EmbeddingCache(config.options.encoder_cache_bytes)
@@ -83,7 +87,18 @@ class Embedder:
         return digests, files
 
     async def _encode(self, files: Mapping[bytes, InlineMedia]) -> dict[bytes, ImageEmbedding]:
-        images = await asyncio.to_thread(decode_media, files.values(), self._config.limits)
+        items, limits = files.values(), self._config.limits
+        cost = await asyncio.to_thread(estimate_cost, items, limits)
+        kept = MEDIA_COPIES * cost.decoded
+        async with self._memory.reserve(kept + cost.decoding) as reservation:
+            lane = None if reservation.is_small else HEAVY_MEDIA
+            images = await run_to_its_end(decode_media, items, limits, lane=lane)
+            reservation.shrink(kept)
+            return await self._encode_decoded(files, images)
+
+    async def _encode_decoded(
+        self, files: Mapping[bytes, InlineMedia], images: Sequence[Media]
+    ) -> dict[bytes, ImageEmbedding]:
         jobs = [self._join(digest, image.data) for digest, image in zip(files, images, strict=True)]
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())

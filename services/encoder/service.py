@@ -45,7 +45,7 @@ class Station:
         self.allowlist = Allowlist.parse(model.config.options.encoder_destinations)
         self.pusher = Pusher(model.config.options.encoder_send_timeout)
         self.exchange = Exchange(model.config, self.pusher)
-        self.embedder = Embedder(model.config, model.engine)
+        self.embedder = Embedder(model.config, model.engine, model.budget.media)
 
 
 class EncoderServicer:

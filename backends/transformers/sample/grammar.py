@@ -2,6 +2,7 @@
 
 import threading
 import time
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -17,12 +18,23 @@ LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the 
 # So each has an allowance of processor time, far above the millisecond that a mask usually takes.
 SECONDS_PER_TOKEN = 0.05
 MAX_SAVED_SECONDS = 1.0
+MAX_ALLOWANCES = 8
+"""However many sequences a request has, together they get no more allowances than this."""
 
 
 class GrammarMatcher:
     """One request's place in its grammar. Its methods raise `InvalidRequest` if that fails."""
 
-    def __init__(self, tokenizer: LLTokenizer, text: str, stop_token_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        tokenizer: LLTokenizer,
+        text: str,
+        stop_token_ids: tuple[int, ...],
+        siblings: "WeakSet[GrammarMatcher]",
+    ) -> None:
+        self._text = text  # Kept, so that its id cannot pass to another request's grammar.
+        self._siblings = siblings
+        siblings.add(self)
         self._matcher = LLMatcher(tokenizer, text, log_level=0, limits=LIMITS)
         self._eos_token_ids = tokenizer.eos_tokens
         self._stop_token_ids = list(stop_token_ids)
@@ -50,9 +62,11 @@ class GrammarMatcher:
         self._matcher.consume_token(token_id)
         self._look_ahead()
         spent = time.thread_time() - started
-        self._allowance = min(self._allowance + SECONDS_PER_TOKEN, MAX_SAVED_SECONDS) - spent
+        share = min(1.0, MAX_ALLOWANCES / len(self._siblings))
+        earned = share * SECONDS_PER_TOKEN
+        self._allowance = min(self._allowance + earned, share * MAX_SAVED_SECONDS) - spent
         if self._allowance < 0:
-            raise _failure(f"it keeps taking over {SECONDS_PER_TOKEN * 1000:.0f} ms a token")
+            raise _failure(f"it keeps taking over {earned * 1000:.0f} ms a token")
 
     def _look_ahead(self) -> None:
         self.forced_tokens = [] if self.is_finished else self._matcher.compute_ff_tokens()
@@ -72,12 +86,15 @@ class MatcherFactory:
         self._config = config
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
+        self._siblings = WeakValueDictionary[int, WeakSet[GrammarMatcher]]()
         self._lock = threading.Lock()
 
     def compile(self, text: str, stop_token_ids: tuple[int, ...]) -> GrammarMatcher:
         with self._lock:
             self._tokenizer = self._tokenizer or self._load_tokenizer()
-        return GrammarMatcher(self._tokenizer, text, stop_token_ids)
+            # The sequences of one request hold the very same string, and no others do.
+            siblings = self._siblings.setdefault(id(text), WeakSet())
+        return GrammarMatcher(self._tokenizer, text, stop_token_ids, siblings)
 
     def _load_tokenizer(self) -> LLTokenizer:
         config = self._config
