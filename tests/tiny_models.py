@@ -48,6 +48,46 @@ LONGROPE = {
     "long_factor": [4.0] * 4,
     "original_max_position_embeddings": 32,
 }
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_NET = HYBRID | {
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 8,
+    "q_lora_rank": 8,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+}
+# Its last two layers read the keys and values of the first two.
+GEMMA_4 = DECODER | {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": SLIDING["layer_types"] * 2,
+    "sliding_window": 12,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+LLAMA_4 = DECODER | {
+    "head_dim": 8,
+    "intermediate_size_mlp": 64,
+    "num_local_experts": 2,
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": 12,
+    "floor_scale": 8,
+    "attn_scale": 0.5,
+}
 ARCHITECTURES = {
     "llama": DECODER,
     "qwen2": DECODER,
@@ -69,9 +109,10 @@ ARCHITECTURES = {
     "gpt_oss": DECODER
     | SLIDING
     | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "deepseek_v3": DECODER
-    | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "first_k_dense_replace": 2}
-    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "gemma4_text": GEMMA_4,
+    "llama4_text": LLAMA_4,
+    "deepseek_v3": DECODER | EXPERTS | LATENT | {"first_k_dense_replace": 1},
+    "glm4_moe_lite": DECODER | EXPERTS | LATENT,
     "phi3": DECODER | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32},
     "gpt2": COMMON | {"num_attention_heads": 4, "max_position_embeddings": 512},
     "bloom": COMMON | {"num_attention_heads": 4},
@@ -80,10 +121,24 @@ ARCHITECTURES = {
     "rwkv": COMMON | {"context_length": 512},
     "recurrent_gemma": DECODER | {"block_types": ["recurrent", "attention"]},
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": DECODER | DELTA_NET,
+    "qwen3_next": DECODER
+    | DELTA_NET
+    | EXPERTS
+    | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "granite_h": DECODER
+    | HYBRID
+    | MAMBA_2
+    | {"model_type": "granitemoehybrid", "num_local_experts": 0, "shared_intermediate_size": 64},
+    "nemotron_h": DECODER
+    | {"layers_block_type": ["linear_attention", "mlp", "full_attention"], "head_dim": 8}
+    | {"num_hidden_layers": 3, "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8}
+    | {"n_groups": 2, "chunk_size": 8},
+    "falcon_h1": DECODER | MAMBA_2 | {"mamba_d_ssm": 64},
 }
 
 
-def build_tokenizer():
+def build_tokenizer(**fields):
     """One token for each byte, then `SPECIAL_TOKENS`."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
@@ -95,13 +150,15 @@ def build_tokenizer():
         eos_token="<|im_end|>",
         pad_token="<|pad|>",
         chat_template=CHAT_TEMPLATE,
+        **fields,
     )
 
 
 def build_text_model(folder, model_type="llama", *, dtype=torch.float32, **overrides):
     """Save a causal model of one of `ARCHITECTURES`, and return its folder."""
-    config = hf.AutoConfig.for_model(model_type, **ARCHITECTURES[model_type] | overrides)
-    return _save(folder, hf.AutoModelForCausalLM, config, build_tokenizer(), dtype)
+    fields = {"model_type": model_type} | ARCHITECTURES[model_type] | overrides
+    config = hf.AutoConfig.for_model(**fields)
+    return save_model(folder, hf.AutoModelForCausalLM, config, build_tokenizer(), dtype)
 
 
 def build_qwen_vl(folder):
@@ -123,7 +180,7 @@ def build_qwen_vl(folder):
         tokenizer=build_tokenizer(),
         chat_template=CHAT_TEMPLATE,
     )
-    return _save(folder, hf.AutoModelForImageTextToText, config, processor)
+    return save_model(folder, hf.AutoModelForImageTextToText, config, processor)
 
 
 def build_llava(folder):
@@ -146,7 +203,7 @@ def build_llava(folder):
         num_additional_image_tokens=1,
         vision_feature_select_strategy="default",
     )
-    return _save(folder, hf.AutoModelForImageTextToText, config, processor)
+    return save_model(folder, hf.AutoModelForImageTextToText, config, processor)
 
 
 def build_qwen_audio(folder):
@@ -162,7 +219,7 @@ def build_qwen_audio(folder):
         tokenizer=build_tokenizer(),
         chat_template=CHAT_TEMPLATE,
     )
-    return _save(folder, hf.AutoModelForMultimodalLM, config, processor)
+    return save_model(folder, hf.AutoModelForMultimodalLM, config, processor)
 
 
 def build_lora(folder, base, *, seed=0, targets=("q_proj", "v_proj", "down_proj")):
@@ -180,13 +237,13 @@ def _special(token):
     return 256 + SPECIAL_TOKENS.index(token)
 
 
-def _save(folder, auto_class, config, preprocessor, dtype=torch.float32):
+def save_model(folder, auto_class, config, preprocessor, dtype=torch.float32):
     torch.manual_seed(0)
     model = auto_class.from_config(config)
     # Norms start at one and biases at zero, which would hide any mistake in handling them.
     for name, parameter in model.named_parameters():
         if "norm" in name or name.endswith("bias"):
             parameter.data += 0.1 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder)
+    (model if dtype == model.dtype else model.to(dtype)).save_pretrained(folder)
     preprocessor.save_pretrained(folder)
     return str(folder)

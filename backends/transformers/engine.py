@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from importlib import metadata
@@ -20,7 +21,7 @@ from .load.arguments import read_arguments
 from .load.assembly import Assembly, assemble
 from .run.thread import StepThread, run_apart
 from .sample.grammar import MatcherFactory
-from .schedule.sequence import Sequence
+from .schedule.sequence import MediaInputs, Sequence
 
 MAX_PREPARING = 8
 TEXT_FEATURES = frozenset(
@@ -128,7 +129,7 @@ class EmbeddedEngine(Engine):
         largest = np.finfo(np.float16 if self.info.dtype == "float16" else np.float32).max
         if not np.abs(rows).max() <= largest:
             raise InvalidRequest(f"input embeddings must be finite in {self.info.dtype}")
-        size = self.stepper.scheduler.pool.block_size
+        size = self.stepper.scheduler.memory.block_size
         salts = {
             start // size: hashlib.sha256(rows[start : start + size].data).digest()
             for start in range(0, len(rows), size)
@@ -138,7 +139,8 @@ class EmbeddedEngine(Engine):
     def _from_media(self, request: GenerateRequest) -> Sequence:
         if (processor := self.stepper.runner.media) is None:
             raise Unsupported(f"this model does not support {request.media[0].modality} input")
-        token_ids, media = processor.process(request)
+        is_paged = self.stepper.runner.is_paged
+        token_ids, media = processor.process(request.text or "", request.media, is_paged=is_paged)
         scheduler, sampling = self.stepper.scheduler, request.sampling
         max_rows = scheduler.limits.max_logit_rows
         is_scored_at_once = (
@@ -146,9 +148,20 @@ class EmbeddedEngine(Engine):
         )
         if is_scored_at_once and len(token_ids) - sampling.prompt_logprobs_start > max_rows:
             raise Unsupported(f"with media, this model scores at most {max_rows} prompt tokens")
-        items = [(item.modality, item.digest, item.data.shape, item.rate) for item in request.media]
-        salts = {media.start // scheduler.pool.block_size: repr(items).encode()}
+        salts = _media_salts(token_ids, media, scheduler.memory.block_size)
         return Sequence(token_ids, media=media, salts=salts)
+
+
+def _media_salts(token_ids: list[int], media: MediaInputs, block_size: int) -> dict[int, bytes]:
+    """A block's keys depend on the items that begin in it, and on all of a span that does."""
+    marks = [(item.positions[0], item.key) for item in media.items if item.positions]
+    for span in media.spans:
+        inside = [key for start, key in marks if start in span]
+        marks.append((span.start, repr((token_ids[span.start : span.stop], inside)).encode()))
+    salts: dict[int, bytes] = defaultdict(bytes)
+    for start, mark in marks:
+        salts[start // block_size] += hashlib.sha256(mark).digest()
+    return salts
 
 
 def _pool(states: NDArray[Any], pooling: Pooling) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Chooses how a generative model runs, and builds its scheduler and stepper."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 from ....common.config.schema import ModelConfig
@@ -8,6 +9,7 @@ from ..kernels.cpu.library import Unavailable
 from ..run.runner import Runner
 from ..run.stepper import Stepper
 from ..schedule.blocks import BlockPool
+from ..schedule.memory import CacheManager
 from ..schedule.scheduler import Scheduler, StepLimits
 from .arguments import Arguments
 from .capacity import Capacity
@@ -37,14 +39,27 @@ def assemble(config: ModelConfig, arguments: Arguments) -> Assembly:
         splits_media=runner.is_paged,
         rope_switch=runner.rope_switch if runner.is_paged else None,
     )
-    max_idle = capacity.max_idle_blocks if runner.is_paged else 0
-    scheduler = Scheduler(BlockPool(capacity.num_blocks, capacity.block_size, max_idle), limits)
+    scheduler = Scheduler(_cache_manager(capacity, caches_prefixes=runner.is_paged), limits)
     num_draft_tokens = arguments.num_speculative_tokens
     if num_draft_tokens is None:
         num_draft_tokens = CPU_DRAFT_TOKENS if runner.device_name == "cpu" else 0
-    elif num_draft_tokens and not runner.is_paged:
-        log.warning("ignoring 'num_speculative_tokens': a per-request cache cannot undo a draft")
+    elif num_draft_tokens and not runner.takes_drafts:
+        log.warning("ignoring 'num_speculative_tokens': this model's cache cannot undo a draft")
     return Assembly(Stepper(scheduler, runner, num_draft_tokens), capacity)
+
+
+def _cache_manager(capacity: Capacity, *, caches_prefixes: bool) -> CacheManager:
+    def pool(size: int) -> BlockPool:
+        return BlockPool(size, math.ceil(size * capacity.idle_share) if caches_prefixes else 0)
+
+    num_states = capacity.num_states
+    return CacheManager(
+        capacity.block_size,
+        pool(capacity.num_blocks),
+        sliding=pool(capacity.num_window_blocks) if capacity.window else None,
+        window=capacity.window,
+        states=BlockPool(num_states, num_states // 2) if num_states else None,
+    )
 
 
 def _load(config: ModelConfig, arguments: Arguments) -> tuple[Runner, Capacity]:

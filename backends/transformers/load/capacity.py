@@ -15,8 +15,12 @@ log = logging.getLogger(__name__)
 DEFAULT_CONTEXT_LENGTH = 8192
 """For models that declare none, such as Mamba."""
 HOST_KV_BYTES = 2 << 30
-DEFAULT_GPU_UTILIZATION = 0.9
-GPU_ACTIVATION_BYTES = 1 << 30
+GPU_MARGIN = 0.03
+"""The share of a GPU that is left for CUDA graphs and for the allocator's fragments."""
+KV_PER_WEIGHT_BYTE = 4
+"""By default a GPU's KV cache is at most this many times the weights, or else one context."""
+SLOTS_PER_SEQUENCE = 2
+"""A step reads one slot of recurrent state and writes another."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +32,48 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Footprint:
+    """What one sequence costs in bytes, by kind of layer."""
+
+    per_token: int = 0
+    per_window_token: int = 0
+    """In the sliding layers, which keep only the last `window` tokens."""
+    window: int = 0
+    longest_span: int = 0
+    """The most tokens that must be computed in one chunk, as an image's may."""
+    per_state: int = 0
+    """One slot of recurrent state, on the paged path."""
+    per_sequence: int = 0
+    """The fixed part of a per-request cache."""
+
+    def of_sequence(self, num_tokens: int, chunk_tokens: int) -> int:
+        num_in_window = min(num_tokens, self.window + max(chunk_tokens, self.longest_span))
+        fixed = self.per_sequence + SLOTS_PER_SEQUENCE * self.per_state
+        return num_tokens * self.per_token + num_in_window * self.per_window_token + fixed
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GpuMemory:
+    """In bytes, with the model loaded."""
+
+    total: int
+    free: int
+    weights: int
+    step: int
+    """What the largest step takes while it runs."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Capacity:
     num_bytes: int
     num_blocks: int
+    num_window_blocks: int
+    window: int
+    """0 if sliding layers gain nothing from blocks of their own, and share the others' tables."""
+    num_states: int
     block_size: int
-    max_idle_blocks: int
+    idle_share: float
+    """How much of the cache old prefixes may fill before they are evicted; 0 caches none."""
     max_num_seqs: int
     max_step_tokens: int
     context_length: int
@@ -49,50 +90,103 @@ def wanted_context(config: ModelConfig) -> int:
     return min(filter(None, (window, wanted)), default=DEFAULT_CONTEXT_LENGTH)
 
 
-def plan_capacity(
-    config: ModelConfig,
-    arguments: Arguments,
-    budget: Budget,
-    bytes_per_sequence: int = 0,
-    bytes_per_token: int = 0,
-) -> Capacity:
-    """Share the budget between sequences' fixed states, which get at most half, and blocks."""
-    num_bytes = budget.num_bytes
-    # A step is large enough for efficient products, and small enough not to hold up decoding.
-    default_tokens, default_seqs = (2048, 256) if budget.is_gpu else (256, 64)
+def step_size(config: ModelConfig, arguments: Arguments, *, is_gpu: bool) -> tuple[int, int]:
+    """The most tokens and sequences in a step.
+
+    A step is large enough for efficient products, and small enough not to hold up decoding.
+    """
+    default_tokens, default_seqs = (2048, 256) if is_gpu else (256, 64)
     num_seqs = config.settings.max_num_seqs or default_seqs
-    step_tokens = arguments.max_num_batched_tokens or max(default_tokens, 2 * num_seqs)
-    num_seqs = min(num_seqs, step_tokens)
-    if bytes_per_sequence:
-        num_seqs = max(min(num_seqs, num_bytes // 2 // bytes_per_sequence), 1)
-    state_bytes, block_bytes = num_seqs * bytes_per_sequence, arguments.block_size * bytes_per_token
-    if block_bytes:
-        num_blocks = (num_bytes - state_bytes) // block_bytes
-    else:
-        num_blocks = num_seqs * math.ceil(wanted_context(config) / arguments.block_size)
-    if num_blocks < 1:
+    num_tokens = arguments.max_num_batched_tokens or max(default_tokens, 2 * num_seqs)
+    return num_tokens, min(num_seqs, num_tokens)
+
+
+def plan_capacity(
+    config: ModelConfig, arguments: Arguments, budget: Budget, footprint: Footprint
+) -> Capacity:
+    """Share the budget between sequences' fixed states, which get about half, and blocks."""
+    size, context = arguments.block_size, wanted_context(config)
+    step_tokens, num_seqs = step_size(config, arguments, is_gpu=budget.is_gpu)
+    num_seqs, num_states = _plan_states(footprint, budget.num_bytes, num_seqs)
+    state_bytes = num_seqs * footprint.per_sequence + num_states * footprint.per_state
+    splits_prompts = config.settings.enable_chunked_prefill is not False
+    chunk_tokens = max(step_tokens, footprint.longest_span) if splits_prompts else context
+    num_blocks, num_window_blocks = _plan_blocks(
+        footprint, budget.num_bytes - state_bytes, size, num_seqs, context, chunk_tokens
+    )
+    if num_blocks < 1 or state_bytes > budget.num_bytes:
         raise LoadError(
-            f"{num_bytes} bytes are left for the KV cache, too few for one block of {block_bytes}; "
-            "raise kv_cache_memory_bytes or gpu_memory_utilization, or use a smaller model"
+            f"{budget.num_bytes} bytes are left for the KV cache, too few for one block of "
+            f"{footprint.of_sequence(size, size)}; raise kv_cache_memory_bytes or "
+            "gpu_memory_utilization, or use a smaller model"
         )
+    block_bytes = num_blocks * footprint.per_token + num_window_blocks * footprint.per_window_token
     # Old prefixes alone should not commit all of a budget that nobody asked for.
-    max_idle = num_blocks if budget.is_committed else math.ceil(num_blocks / 4)
+    idle_share = 1 if budget.is_committed else 0.25
     return Capacity(
-        num_bytes=state_bytes + num_blocks * block_bytes,
+        num_bytes=state_bytes + size * block_bytes,
         num_blocks=num_blocks,
-        block_size=arguments.block_size,
-        max_idle_blocks=0 if config.settings.enable_prefix_caching is False else max_idle,
+        num_window_blocks=num_window_blocks,
+        window=footprint.window if num_window_blocks < num_blocks else 0,
+        num_states=num_states,
+        block_size=size,
+        idle_share=0 if config.settings.enable_prefix_caching is False else idle_share,
         max_num_seqs=num_seqs,
         max_step_tokens=step_tokens,
-        context_length=_context_length(config, num_blocks * arguments.block_size, num_bytes),
+        context_length=_context_length(config, num_blocks * size, budget.num_bytes),
     )
 
 
-def gpu_budget(free: int, total: int, used: int, utilization: float | None) -> int:
-    """`utilization` is this process's share of the GPU. Without it, take half of what is left."""
-    allowed = math.floor(total * (utilization or DEFAULT_GPU_UTILIZATION)) - used
-    room = max(0, min(free, allowed) - GPU_ACTIVATION_BYTES)
-    return room if utilization else room // 2
+def _plan_states(footprint: Footprint, num_bytes: int, num_seqs: int) -> tuple[int, int]:
+    """How many sequences may run, and how many slots of recurrent state there are."""
+    share = num_bytes // 2 if footprint.per_token or footprint.per_window_token else num_bytes
+    if footprint.per_sequence:
+        return max(min(num_seqs, share // footprint.per_sequence), 1), 0
+    if not footprint.per_state:
+        return num_seqs, 0
+    # The slots that running sequences leave over hold snapshots. An eighth is kept for those.
+    num_states = max(min(share // footprint.per_state, 4 * num_seqs + 16), SLOTS_PER_SEQUENCE)
+    return min(num_seqs, (num_states - num_states // 8) // SLOTS_PER_SEQUENCE), num_states
+
+
+def _plan_blocks(
+    footprint: Footprint, num_bytes: int, size: int, num_seqs: int, context: int, chunk_tokens: int
+) -> tuple[int, int]:
+    """The number of blocks for full attention, and for the sliding layers."""
+    full_bytes, window_bytes = size * footprint.per_token, size * footprint.per_window_token
+    per_context = math.ceil(context / size)
+    if not full_bytes + window_bytes:
+        return num_seqs * per_context, num_seqs * per_context
+    even = num_bytes // (full_bytes + window_bytes)
+    per_window = math.ceil(footprint.window / size) + 1
+    fewest = per_window + math.ceil(chunk_tokens / size) + 1
+    if not window_bytes or footprint.window >= context or even <= fewest:
+        return even, even
+    if not full_bytes:
+        return max(num_seqs * per_context, even), even
+    # Each sequence gets a window, and as much again is left for cached prefixes. If one whole
+    # context would not fit beside that, the windows give way, down to a quarter of the memory.
+    wanted = 2 * num_seqs * per_window + fewest
+    allowed = max(num_bytes - per_context * full_bytes, num_bytes // 4) // window_bytes
+    num_window_blocks = max(min(wanted, allowed, even), fewest)
+    return (num_bytes - num_window_blocks * window_bytes) // full_bytes, num_window_blocks
+
+
+def gpu_budget(
+    memory: GpuMemory, one_context: int, all_contexts: int, utilization: float | None
+) -> int:
+    """The bytes for a GPU's KV cache, given what one sequence and all of them can use.
+
+    `utilization` is this process's share of the GPU. Without it, the cache takes what one whole
+    context needs, and beyond that leaves half of the free memory to LocalAI's other models.
+    """
+    room = memory.free - memory.step - math.ceil(memory.total * GPU_MARGIN)
+    if utilization:
+        wanted = math.floor(memory.total * utilization) - memory.weights - memory.step
+    else:
+        modest = min(room // 2, KV_PER_WEIGHT_BYTE * memory.weights, all_contexts)
+        wanted = max(one_context, modest)
+    return max(min(room, wanted), 0)
 
 
 def host_budget(config: ModelConfig, arguments: Arguments) -> Budget:

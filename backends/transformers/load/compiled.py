@@ -17,7 +17,7 @@ from ..kernels.cpu.decoder import Blueprint, Decoder, Weights, cache_bytes_per_t
 from ..kernels.cpu.library import Kernels, Unavailable, library_path, supported_variants
 from ..run.compiled import CompiledRunner
 from .arguments import Arguments, warn_unused
-from .capacity import Capacity, host_budget, plan_capacity
+from .capacity import Capacity, Footprint, host_budget, plan_capacity
 from .conversion import convert_weights
 from .cores import count_threads
 from .families import FAMILIES
@@ -105,7 +105,7 @@ def load_compiled(config: ModelConfig, arguments: Arguments) -> tuple[CompiledRu
         config,
         _with_whole_pages(arguments),
         host_budget(config, arguments),
-        bytes_per_token=cache_bytes_per_token(blueprint, cache_format),
+        Footprint(per_token=cache_bytes_per_token(blueprint, cache_format)),
     )
     try:
         decoder = Decoder(

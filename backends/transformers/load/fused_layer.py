@@ -58,7 +58,7 @@ class FusedLayer(nn.Module):
             cos, sin = position_embeddings
             qk = qk.roll(dim // 2, -1).mul_(sin * self._signs).addcmul_(qk, cos)
         query, key = qk.split_with_sizes(num_heads, 1)
-        attended = attend(query, key, value).reshape(1, num_tokens, -1)
+        attended = attend(query, key, value, {}).reshape(1, num_tokens, -1)
         x = x.add(self.output(attended), alpha=self._residual_scale)
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x.add_(self.down(silu(gate).mul_(up)), alpha=self._residual_scale)

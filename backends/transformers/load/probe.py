@@ -6,43 +6,47 @@ The paged path is taken only if it gives the model's own logits on a small batch
 import logging
 import random
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ....common.engine import Feature, Media, tensor
 from .. import private
 from ..run import attention
-from ..run.attention import KVCache, LayerSpec
 from ..run.lora import Adapters
-from ..run.media import MERGING_MODELS, modalities
+from ..run.media import MediaProcessor
 from ..run.paged import DecodeKernel, PagedRunner
-from ..run.torch_runner import TorchRunner, rope_switch
+from ..run.torch_runner import TorchRunner
 from ..run.unpaged import UnpagedRunner
 from ..schedule.sequence import Chunk, Sequence
+from .capacity import Footprint
+from .layout import Layout, NotPageable, trace_layout, trace_states
+from .paths import unpaged_layer_types
+from .rewrites import rewrite_layers
 
 log = logging.getLogger(__name__)
 
-PAGED_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
-UNDERSTOOD_OPTIONS = {"scaling", "sliding_window", "dropout", "position_ids", "is_causal"}
-UNRELATED_OPTIONS = {"use_cache", "return_dict", "position_embeddings"}
+TESTED_WRAPPERS = {
+    *("gemma3", "gemma4", "idefics3", "llama4", "llava", "mistral3", "smolvlm"),
+    *("qwen2_5_vl", "qwen2_audio", "qwen3_5", "qwen3_vl"),
+}
+"""Other models with media are tried on an image at load, which can take a CPU many seconds."""
 NUM_TOKENS = 8
 NUM_READ = 5
 PIECES = ((0, 4, 1), (4, 7, 3), (7, 8, 1))
 """The start, end and outputs of a first chunk, a later one and a decode step."""
 
 
-class NotPageable(Exception):
-    """Its message completes "... takes the unpaged path, because"."""
-
-
 class Probe:
-    def __init__(self, model: PreTrainedModel, adapters: Adapters) -> None:
+    def __init__(self, model: PreTrainedModel, adapters: Adapters, media: MediaProcessor) -> None:
+        self._media = media
         self._model = model
         self._adapters = adapters
         self._text_config = model.config.get_text_config(decoder=True)
-        self._own_attention = private.get_attention(self._text_config)
         embedding: Any = model.get_input_embeddings()
         vocab_size = len(embedding.weight)
         # Special tokens gather at the two ends of a vocabulary.
@@ -54,26 +58,41 @@ class Probe:
         ]
         self.vocab_size = min(vocab_size, self._expected[0].shape[1])
 
-    def enable_paging(self, context_length: int) -> list[LayerSpec] | None:
+    def enable_paging(self) -> Layout | None:
         """Switch the model to our attention and describe its layers, or leave it and say why."""
+        model, config = self._model, self._text_config
+        ids = torch.tensor(self._prompts[:1], device=model.device)
         try:
-            self._check_config(context_length)
-            private.set_attention(self._text_config, attention.NAME)
-            specs = self._trace_layers()
-            if not self.agrees(specs, None):
-                raise NotPageable("batching changes its logits")
+            with ExitStack() as undo:
+                self._check_config()
+                states, image_logits = trace_states(model, ids), self._own_image_logits()
+                undo.callback(private.set_attention, config, private.get_attention(config))
+                private.set_attention(config, attention.NAME)
+                rewrite_layers(model, undo, has_adapters=bool(self._adapters.names))
+                layout = trace_layout(model, ids, states)
+                if not self.agrees(layout, None):
+                    raise NotPageable("batching changes its logits")
+                if image_logits is not None and not self._agrees_on_image(layout, image_logits):
+                    raise NotPageable("batching changes its logits for an image")
+                undo.pop_all()
         except Exception as error:  # A model's own code may object in any way.
-            private.set_attention(self._text_config, self._own_attention)
             reason = error if isinstance(error, NotPageable) else f"batching raises {error!r}"
             log.info("the model takes the unpaged path, one request at a time, because %s", reason)
             return None
-        return specs
+        log.info("the model takes the paged path, which batches its %s", layout.describe())
+        return layout
 
-    def agrees(self, specs: list[LayerSpec], kernel: DecodeKernel | None) -> bool:
+    def agrees(self, layout: Layout, kernel: DecodeKernel | None) -> bool:
         """Whether two prompts, computed together in pieces, get their own logits."""
-        cache = KVCache(specs, NUM_TOKENS, 2, self._model.device)
-        runner = PagedRunner(self._model, self._adapters, cache, kernel)
-        return self._matches(runner, self._sequences())
+        return self._matches(self.trial_runner(layout, 2, NUM_TOKENS, kernel), self._sequences())
+
+    def trial_runner(
+        self, layout: Layout, block_size: int, num_blocks: int, kernel: DecodeKernel | None = None
+    ) -> PagedRunner:
+        """A runner with memory for two sequences."""
+        sizes = {"block_size": block_size, "num_blocks": num_blocks, "num_states": 4}
+        caches = layout.allocate(self._model.device, **sizes)
+        return PagedRunner(self._model, self._adapters, *caches, kernel)
 
     def resumes_prompts(self) -> bool:
         """Whether the unpaged path may split a prompt."""
@@ -90,11 +109,11 @@ class Probe:
     def _sequences(self) -> list[Sequence]:
         """The two prompts, in alternate blocks of two slots."""
         return [
-            Sequence(ids, blocks=list(range(index, NUM_TOKENS, 2)))
+            Sequence(ids, blocks=list(range(index, NUM_TOKENS, 2)), next_state=2 * index)
             for index, ids in enumerate(self._prompts)
         ]
 
-    def unpaged_cache_bytes(self) -> tuple[int, int]:
+    def unpaged_footprint(self) -> Footprint:
         """What a sequence's own cache holds: a fixed number of bytes, and more for each token."""
         sizes = []
         for length in (1, 2):
@@ -103,15 +122,20 @@ class Probe:
             tensors = _tensors_in([*map((sequence.model_kwargs or {}).get, private.CACHE_NAMES)], 6)
             sizes.append(sum(tensor.nbytes for tensor in tensors))
         per_token = max(sizes[1] - sizes[0], 0)
-        return max(sizes[0] - per_token, 0), per_token
+        return Footprint(per_token=per_token, per_sequence=max(sizes[0] - per_token, 0))
 
     def _matches(self, runner: TorchRunner, sequences: list[Sequence]) -> bool:
         steps = []
         for piece in PIECES:
             batches = runner.batches([Chunk(sequence, *piece) for sequence in sequences])
             steps.append([rows for batch in batches for rows in runner.run(batch)])
-        actual = torch.stack([torch.cat(parts) for parts in zip(*steps, strict=True)]).float()
-        expected = torch.stack(self._expected[: len(sequences)]).float()
+            for sequence in sequences:
+                written = sequence.next_state or 0
+                sequence.state, sequence.next_state = written, written ^ 1
+        actual = torch.stack([torch.cat(parts) for parts in zip(*steps, strict=True)])
+        return self._is_close(actual.float(), torch.stack(self._expected[: len(sequences)]).float())
+
+    def _is_close(self, actual: Tensor, expected: Tensor) -> bool:
         spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
         errors = (actual - expected).norm(dim=-1) / spread
         if self._model.dtype == torch.float32 and not getattr(self._model, "is_quantized", False):
@@ -119,58 +143,36 @@ class Probe:
         # Coarse rounding can send a token to another expert, so a few rows may be far off.
         return bool(errors.median() < 0.1)
 
-    def _check_config(self, context_length: int) -> None:
-        model = self._model
-        if other := set(self._layer_types()) - PAGED_LAYER_TYPES:
-            raise NotPageable(f"it has layers of type {', '.join(sorted(other))}")
-        if modalities(model) and model.config.model_type not in MERGING_MODELS:
-            raise NotPageable("its media may change positions or attention")
-        if context_length > (rope_switch(model) or context_length):
-            raise NotPageable(
-                f"its RoPE changes at {rope_switch(model)} tokens (see max_model_len)"
-            )
-        if getattr(self._text_config, "attn_temperature_tuning", False):
-            raise NotPageable("its attention depends on the length of its own cache")
-        if len({parameter.device for parameter in model.parameters()}) > 1:
+    def _check_config(self) -> None:
+        if other := unpaged_layer_types(getattr(self._text_config, "layer_types", None) or ()):
+            raise NotPageable(f"it has layers of type {', '.join(other)}")
+        if len({parameter.device for parameter in self._model.parameters()}) > 1:
             raise NotPageable("it is spread over several devices")
 
-    def _layer_types(self) -> list[str]:
-        return getattr(self._text_config, "layer_types", None) or []
-
-    def _trace_layers(self) -> list[LayerSpec]:
-        """Record what each layer asks of the attention function."""
-        specs = []
-
-        def record(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-            used = {
-                name
-                for name, set_to in options.items()
-                if set_to is not None and set_to is not False
-            }
-            if unknown := used - UNDERSTOOD_OPTIONS - UNRELATED_OPTIONS:
-                raise NotPageable(f"its attention takes {', '.join(sorted(unknown))}")
-            if key.shape != value.shape:
-                raise NotPageable("its keys and values differ in shape")
-            window = self._window(len(specs))
-            if options.get("sliding_window", window) != window:
-                raise NotPageable("its config and its layers disagree on the sliding window")
-            _, num_heads, _, dim = query.shape
-            scale = options.get("scaling") or dim**-0.5
-            specs.append(LayerSpec(num_heads, key.shape[1], dim, float(scale), window, key.dtype))
-            return torch.zeros_like(query).transpose(1, 2).contiguous()
-
-        with attention.attending(record):
-            self._model(torch.tensor(self._prompts[:1], device=self._model.device), use_cache=False)
-        if len(specs) != self._text_config.num_hidden_layers:
-            raise NotPageable("not each of its layers calls transformers' attention interface once")
-        return specs
-
-    def _window(self, index: int) -> int | None:
-        """The rule by which transformers sizes a layer's own cache."""
-        layer_types = self._layer_types()
-        if layer_types and layer_types[index] != "sliding_attention":
+    def _own_image_logits(self) -> Tensor | None:
+        """The logits after a prompt with an image, if the model's media need a trial."""
+        features = self._media.features
+        if not features or self._model.config.model_type in TESTED_WRAPPERS:
             return None
-        return getattr(self._text_config, "sliding_window", None) or None
+        if Feature.AUDIO in features or Feature.IMAGE not in features:
+            raise NotPageable("its media may change positions or attention")
+        runner = UnpagedRunner(self._model, self._adapters)
+        sequence = self._image_sequence("Describe", is_paged=False)
+        return runner.run([Chunk(sequence, 0, len(sequence.token_ids), NUM_READ)])[0].float()
+
+    def _agrees_on_image(self, layout: Layout, expected: Tensor) -> bool:
+        """The image is first seen in another prompt, as an encoding from the cache would be."""
+        sequences = [self._image_sequence(text, is_paged=True) for text in ("And", "Describe")]
+        runner = self.trial_runner(layout, max(len(each.token_ids) for each in sequences), 1)
+        logits = [runner.run([Chunk(s, 0, len(s.token_ids), NUM_READ)])[0] for s in sequences]
+        return self._is_close(logits[-1].float(), expected)
+
+    def _image_sequence(self, text: str, *, is_paged: bool) -> Sequence:
+        pixels = np.random.default_rng(0).integers(0, 256, (112, 168, 3), np.uint8)
+        image = Media("image", tensor.Tensor.from_numpy(pixels), "trial")
+        prompt = f"{text} {self._media.image_prompt()} in one short sentence, please."
+        token_ids, media = self._media.process(prompt, [image], is_paged=is_paged)
+        return Sequence(token_ids, media=media, blocks=[0], next_state=0)
 
 
 def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:

@@ -1,7 +1,9 @@
 """Loads transformers' own model, and builds the fastest runner that gives its own logits."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,22 +13,36 @@ import transformers
 from transformers import PreTrainedModel
 
 from ....common.config.schema import ModelConfig
+from ....common.engine import Sampling
 from ....common.errors import LoadError
 from ...shared.lora import stage_loras
 from .. import private
 from ..kernels.cpu.library import Kernels, Unavailable
 from ..kernels.cpu.sparse_decode import SparseDecode
-from ..run.attention import KVCache, LayerSpec
+from ..run.kv_cache import KVCache
 from ..run.lora import Adapters
-from ..run.media import MediaProcessor
+from ..run.media import MediaProcessor, modalities
 from ..run.paged import DecodeKernel, PagedRunner
+from ..run.recurrent import StateCache
 from ..run.torch_runner import TorchRunner
 from ..run.unpaged import UnpagedRunner
+from ..schedule.sequence import Chunk, Sequence
 from .arguments import Arguments
-from .capacity import Budget, Capacity, gpu_budget, host_budget, plan_capacity, wanted_context
+from .capacity import (
+    Budget,
+    Capacity,
+    Footprint,
+    GpuMemory,
+    gpu_budget,
+    host_budget,
+    plan_capacity,
+    step_size,
+    wanted_context,
+)
 from .compiled import QUANTIZED_FORMATS, choose_variant
 from .fused_layer import fuse_layers
 from .fused_norm import fuse_norms
+from .layout import Layout
 from .linears import compile_linears, openmp_fork
 from .model import Complete, load_model
 from .probe import Probe
@@ -34,6 +50,10 @@ from .probe import Probe
 log = logging.getLogger(__name__)
 
 AUTO_CLASSES = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText", "AutoModelForCausalLM")
+MEASURED_ROWS = 64
+"""Of logits, in the step that is measured. A larger batch that lacks memory is sampled by row."""
+ENCODER_SHARE = 0.08
+"""Of a GPU's memory, left for media encoders, which the measured step does not run."""
 
 
 @torch.no_grad()
@@ -41,18 +61,21 @@ def load_on_torch(config: ModelConfig, arguments: Arguments) -> tuple[TorchRunne
     model = load_model(Complete(_auto_class(config)), config)
     adapters = Adapters(model, {name: each.read() for name, each in stage_loras(config).items()})
     kernels = _cpu_kernels(config, arguments, model)
-    probe = Probe(model, adapters)
-    if specs := probe.enable_paging(wanted_context(config)):
+    media = MediaProcessor(config, model)
+    if model.device.type == "cuda":
+        # cuDNN's attention plans again for each new length, which takes longer than the step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    probe = Probe(model, adapters, media)
+    if layout := probe.enable_paging():
         if not adapters.names:  # They hook the layers' own parts.
             fuse_layers(model)
-        budget = _budget(config, arguments, model.device)
-        per_token = sum(spec.bytes_per_token for spec in specs)
-        capacity = plan_capacity(config, arguments, budget, bytes_per_token=per_token)
-        cache = _allocate(specs, capacity, model.device)
-        runner = PagedRunner(model, adapters, cache, _decode_kernel(probe, specs, model))
+        trial = partial(probe.trial_runner, layout, num_blocks=1)
+        capacity = _plan(config, arguments, model, layout.footprint, trial)
+        caches = _allocate(layout, capacity, model.device)
+        runner = PagedRunner(model, adapters, *caches, _decode_kernel(probe, layout, model))
     else:
-        budget = _budget(config, arguments, model.device)
-        capacity = plan_capacity(config, arguments, budget, *probe.unpaged_cache_bytes())
+        footprint, unpaged = probe.unpaged_footprint(), UnpagedRunner(model, adapters)
+        capacity = _plan(config, arguments, model, footprint, lambda _: unpaged)
         runner = UnpagedRunner(model, adapters, resumes_prompts=probe.resumes_prompts())
         if not probe.interleaves():
             log.info("requests wait for each other, as the model keeps state outside its cache")
@@ -63,7 +86,7 @@ def load_on_torch(config: ModelConfig, arguments: Arguments) -> tuple[TorchRunne
     runner.weight_bytes = compile_linears(model, kernels, format) if kernels else 0
     runner.weight_bytes += sum(each.nbytes for each in chain(model.parameters(), model.buffers()))
     runner.vocab_size = probe.vocab_size
-    runner.media = MediaProcessor(config, model)
+    runner.media = media
     adapters.attach()
     if isinstance(runner, PagedRunner) and not config.settings.enforce_eager:
         _capture_graphs(runner, capacity)
@@ -110,35 +133,83 @@ def _cpu_kernels(
         return None
 
 
-def _budget(config: ModelConfig, arguments: Arguments, device: torch.device) -> Budget:
-    if device.type != "cuda":
+def _plan(
+    config: ModelConfig,
+    arguments: Arguments,
+    model: PreTrainedModel,
+    footprint: Footprint,
+    trial_runner: Callable[[int], TorchRunner],
+) -> Capacity:
+    """`trial_runner` makes a runner for one sequence of a given length."""
+    if model.device.type != "cuda":
         budget = host_budget(config, arguments)
-        return budget if device.type == "cpu" else replace(budget, is_committed=True)
+        budget = budget if model.device.type == "cpu" else replace(budget, is_committed=True)
+        return plan_capacity(config, arguments, budget, footprint)
+    if not (num_bytes := arguments.kv_cache_memory_bytes):
+        num_tokens, num_seqs = step_size(config, arguments, is_gpu=True)
+        context = wanted_context(config)
+        num_tokens = min(num_tokens, context)
+        memory = _measure_gpu(model, partial(run_largest_step, trial_runner, num_tokens))
+        # Blocks are whole, and a window may lie across one more.
+        slack = 3 * arguments.block_size
+        one = footprint.of_sequence(context + slack, num_tokens + slack)
+        num_bytes = gpu_budget(memory, one, num_seqs * one, config.settings.gpu_memory_utilization)
+    budget = Budget(num_bytes, is_committed=True, is_gpu=True)
+    return plan_capacity(config, arguments, budget, footprint)
+
+
+def run_largest_step(trial_runner: Callable[[int], TorchRunner], num_tokens: int) -> None:
+    runner, num_rows = trial_runner(num_tokens), min(num_tokens, MEASURED_ROWS)
+    sampling = Sampling(temperature=1.0, top_p=0.9)
+    sequence = Sequence([0] * num_tokens, sampling, blocks=[0], next_state=0)
+    (rows,) = runner.run([Chunk(sequence, 0, num_tokens, num_rows)])
+    runner.sampler.sample(list(rows), [sequence] * num_rows)
+
+
+def _measure_gpu(model: PreTrainedModel, run_step: Callable[[], None]) -> GpuMemory:
+    device = model.device
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        run_step()
+    except torch.OutOfMemoryError as error:
+        raise LoadError(
+            f"the weights fit on {device}, but one step does not; lower max_num_batched_tokens, "
+            "or use a smaller model or quantization"
+        ) from error
+    weights = torch.cuda.memory_allocated(device)
+    step = torch.cuda.max_memory_allocated(device) - weights
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    used, utilization = torch.cuda.memory_reserved(device), config.settings.gpu_memory_utilization
-    num_bytes = arguments.kv_cache_memory_bytes or gpu_budget(free, total, used, utilization)
-    return Budget(num_bytes, is_committed=True, is_gpu=True)
+    if modalities(model):
+        step = max(step, min(round(total * ENCODER_SHARE), free // 2))
+    return GpuMemory(total=total, free=free, weights=weights, step=step)
 
 
-def _allocate(specs: list[LayerSpec], capacity: Capacity, device: torch.device) -> KVCache:
+def _allocate(
+    layout: Layout, capacity: Capacity, device: torch.device
+) -> tuple[KVCache, StateCache | None]:
     try:
-        return KVCache(specs, capacity.num_blocks, capacity.block_size, device)
+        return layout.allocate(
+            device,
+            block_size=capacity.block_size,
+            num_blocks=capacity.num_blocks,
+            num_window_blocks=capacity.num_window_blocks,
+            num_states=capacity.num_states,
+        )
     except RuntimeError as error:
         raise capacity.too_large_for(str(device)) from error
 
 
-def _decode_kernel(
-    probe: Probe, specs: list[LayerSpec], model: PreTrainedModel
-) -> DecodeKernel | None:
+def _decode_kernel(probe: Probe, layout: Layout, model: PreTrainedModel) -> DecodeKernel | None:
     if model.device.type == "cpu":
-        return SparseDecode if all(spec.dtype == torch.float32 for spec in specs) else None
+        is_float32 = all(spec.dtype == torch.float32 for spec in layout.attention)
+        return SparseDecode if is_float32 else None
     if model.device.type != "cuda":
         return None
     try:
         from ..kernels.cuda.triton_decode import TritonDecode
 
-        if probe.agrees(specs, TritonDecode.for_chunks):
+        if probe.agrees(layout, TritonDecode.for_chunks):
             return TritonDecode.for_chunks
         reason = "it changes the logits"
     except Exception as error:  # Triton may be absent, or lack a compiler or support for this GPU.

@@ -4,17 +4,21 @@ A graph reads fixed addresses. A step copies its inputs there, padded up to its 
 that attend to one slot of the cache's spare block.
 """
 
+import logging
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ..kernels.cuda.triton_decode import TritonDecode, block_tables
 from ..schedule.sequence import Chunk
-from .attention import Batch, KVCache, attending
+from .attention import Batch, attending
+from .paged import PagedRunner, rope_positions
+from .recurrent import StateGroup
+
+log = logging.getLogger(__name__)
 
 Forward = Callable[[], None]
 Capture = Callable[[Forward], Forward]
@@ -46,52 +50,84 @@ class CudaCapture:
 
 class DecodeGraphs:
     def __init__(
-        self,
-        model: PreTrainedModel,
-        cache: KVCache,
-        capture: Capture,
-        max_num_seqs: int,
-        context_length: int,
+        self, runner: PagedRunner, capture: Capture, max_num_seqs: int, context_length: int
     ) -> None:
-        self._model = model
-        self._cache = cache
-        self._sizes = BUCKETS[: bisect_left(BUCKETS, max_num_seqs) + 1]
-        largest, width = self._sizes[-1], -(-context_length // cache.block_size)
-        self._padding = (0, 0, cache.spare_block * cache.block_size, 1)
-        # Token ids, positions, slots and lengths, so that one copy sends them all.
-        self._inputs = torch.tensor([self._padding] * largest, device=cache.device).T.contiguous()
-        self._tables = self._inputs.new_full((largest, width), cache.spare_block, dtype=torch.int32)
-        first = self._logits_of(1)
-        self._logits = first.new_empty(largest, first.shape[1])
+        self._runner = runner
+        self._cache = cache = runner.cache
+        buckets = BUCKETS[: bisect_left(BUCKETS, max_num_seqs) + 1]
+        shape = (buckets[-1], -(-context_length // cache.block_size))
+        states = (runner.states.empty_slot, runner.states.spare_slot) if runner.states else (0, 0)
+        spare_slots = [cache.spare_blocks[kind] * cache.block_size for kind in cache.kinds]
+        self._padding = [0, 0, 1, 0, *states, *spare_slots]
+        # A column for each sequence, as `_column` makes it, so that one copy sends them all.
+        self._inputs = torch.tensor([self._padding] * shape[0], device=cache.device).T.contiguous()
+        self._tables = {
+            kind: self._inputs.new_full(shape, cache.spare_blocks[kind], dtype=torch.int32)
+            for kind in cache.kinds
+        }
+        self._logits: Tensor | None = None
+        self._replays: dict[int, Forward] = {}
+        failures: dict[int, str] = {}
         # Largest first, so that the others fit in the memory that it leaves.
-        self._replays = {size: capture(partial(self._forward, size)) for size in self._sizes[::-1]}
+        for size in reversed(buckets):
+            try:
+                self._replays[size] = capture(partial(self._forward, size))
+            except RuntimeError as error:
+                failures[size] = str(error)
+        self.sizes = sorted(self._replays)
+        if failures:
+            log.warning(
+                "decoding without CUDA graphs for batches of %s, since their capture failed: %s",
+                *(", ".join(map(str, sorted(failures))), failures[min(failures)]),
+            )
 
     def can_run(self, chunks: list[Chunk]) -> bool:
-        return len(chunks) <= self._sizes[-1] and all(
-            len(chunk) == 1 and chunk.sequence.is_decoding and chunk.sequence.adapter is None
-            for chunk in chunks
-        )
+        return len(chunks) <= max(self.sizes, default=0) and all(map(_is_plain_decode, chunks))
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         count = len(chunks)
-        size = self._sizes[bisect_left(self._sizes, count)]
-        rows = [
-            (*c.token_ids, c.start, *self._cache.slots(c.sequence.blocks, c.start, c.end), c.end)
-            for c in chunks
-        ]
-        self._inputs[:, :size].copy_(torch.tensor(rows + [self._padding] * (size - count)).T)
-        tables = block_tables(chunks)
-        self._tables[:count, : tables.shape[1]].copy_(tables)
-        self._tables[count:size, 0] = self._cache.spare_block
+        size = self.sizes[bisect_left(self.sizes, count)]
+        columns = [*map(self._column, chunks)] + [self._padding] * (size - count)
+        self._inputs[:, :size].copy_(torch.tensor(columns).T)
+        for kind, fixed in self._tables.items():
+            tables = block_tables(chunks, is_sliding=kind)
+            fixed[:count, : tables.shape[1]].copy_(tables)
+            fixed[count:size, 0] = self._cache.spare_blocks[kind]
         self._replays[size]()
+        assert self._logits is not None
         return self._logits[:count].clone()
 
-    def _forward(self, size: int) -> None:
-        self._logits[:size] = self._logits_of(size)
+    def _column(self, chunk: Chunk) -> list[int]:
+        sequence, cache = chunk.sequence, self._cache
+        position = on_axes[0][-1] if (on_axes := rope_positions(chunk)) else chunk.start
+        column = [*chunk.token_ids, position, chunk.end, sequence.is_long]
+        column += self._runner.state_slots(chunk)
+        for kind in cache.kinds:
+            column += cache.slots(sequence, chunk.start, chunk.end, is_sliding=kind)
+        return column
 
-    def _logits_of(self, size: int) -> Tensor:
-        token_ids, positions, slots, lengths = self._inputs[:, :size]
-        reader = TritonDecode(self._cache, self._tables[:size], lengths)
-        with attending(Batch(self._cache, slots, [reader])):
-            output = self._model(token_ids[None], position_ids=positions[None], use_cache=False)
-        return output.logits[0]
+    def _forward(self, size: int) -> None:
+        token_ids, positions, lengths, is_long, sources, targets, *slots = self._inputs[:, :size]
+        tables = {kind: fixed[:size] for kind, fixed in self._tables.items()}
+        batch = Batch(
+            cache=self._cache,
+            slots=dict(zip(self._cache.kinds, slots, strict=True)),
+            readers=[TritonDecode(self._cache, tables, lengths)],
+            positions=positions,
+            is_long=is_long,
+            states=self._runner.states,
+            state_groups=[StateGroup(size, sources, targets)],
+        )
+        with attending(batch):
+            inputs = {"input_ids": token_ids[None], "position_ids": positions[None]}
+            logits = self._runner.model(**inputs, use_cache=False).logits[0]
+        if self._logits is None:  # A capture's first run is not recorded.
+            self._logits = logits.new_empty(self._inputs.shape[1], logits.shape[1])
+        self._logits[:size] = logits
+
+
+def _is_plain_decode(chunk: Chunk) -> bool:
+    """A graph has one position for each token. M-RoPE's first axis is not one of RoPE's."""
+    sequence = chunk.sequence
+    is_flat = all(len(set(axes[-3:])) == 1 for axes in rope_positions(chunk))
+    return len(chunk) == 1 and sequence.is_decoding and sequence.adapter is None and is_flat

@@ -1,18 +1,22 @@
 """Images, video and audio, through the checkpoint's own processor."""
 
+import copy
+import hashlib
 import logging
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from PIL import Image
-from transformers import AutoProcessor, PreTrainedModel, ProcessorMixin
+from transformers import AttentionMaskInterface, AutoProcessor, PreTrainedModel, ProcessorMixin
 from transformers.video_utils import VideoMetadata
 
 from ....common.config.schema import ModelConfig
-from ....common.engine import Feature, GenerateRequest, Media, Modality
+from ....common.engine import Feature, Media, Modality
 from ....common.errors import InvalidRequest, LoadError, Unsupported
-from ..schedule.sequence import MediaInputs
+from .. import private
+from ..schedule.sequence import MediaInputs, MediaItem
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +30,12 @@ PROCESSOR_PARTS: dict[Modality, tuple[str, ...]] = {
     "video": ("video_processor",),
     "audio": ("feature_extractor", "audio_processor"),
 }
-MERGING_MODELS = {"idefics3", "smolvlm", "llava", "qwen2_audio"}
-"""Model types whose media only replace rows of the input embeddings, so they can be batched."""
+LONGEST_SPAN = 2048
+"""The most tokens that may see each other in both directions. Gemma 4's images have up to 1,120."""
+MASK_RULES = "enginebay_mask_rules"
+"""With this as its attention, a model gives the rule for each mask instead of a tensor."""
+
+AttentionMaskInterface.register(MASK_RULES, lambda *, mask_function, **_: mask_function)
 
 
 def modalities(model: PreTrainedModel) -> list[Modality]:
@@ -36,8 +44,20 @@ def modalities(model: PreTrainedModel) -> list[Modality]:
     return [modality for modality in FEATURES if modality in declared]
 
 
+def has_own_masks(model: PreTrainedModel) -> bool:
+    """Whether media may change which tokens see each other."""
+    return hasattr(model, "create_masks_for_generate")
+
+
+def media_positions(model: PreTrainedModel, token_ids: list[int]) -> list[int]:
+    """Where the model puts its encoders' output in place of embeddings."""
+    marks = {getattr(model.config, f"{modality}_token_id", None) for modality in FEATURES}
+    return [position for position, token in enumerate(token_ids) if token in marks]
+
+
 class MediaProcessor:
     def __init__(self, config: ModelConfig, model: PreTrainedModel) -> None:
+        self._model: Any = model
         self._kwargs = config.settings.mm_processor_kwargs or {}
         self._limits = config.settings.media_limits
         self._processor: Any = _load_processor(config) if modalities(model) else None
@@ -49,25 +69,73 @@ class MediaProcessor:
             if any(hasattr(self._processor, part) for part in PROCESSOR_PARTS[modality])
         )
 
-    def process(self, request: GenerateRequest) -> tuple[list[int], MediaInputs]:
+    def process(
+        self, text: str, media: Sequence[Media], *, is_paged: bool
+    ) -> tuple[list[int], MediaInputs]:
         """The prompt's ids with each placeholder expanded, and the model's inputs. It blocks."""
-        text = request.text or ""
-        items: dict[Modality, list[Media]] = {
-            kind: [item for item in request.media if item.modality == kind] for kind in FEATURES
-        }
-        for modality, found in items.items():
-            self._check(modality, len(found), text)
+        for modality in FEATURES:
+            self._check(modality, sum(item.modality == modality for item in media), text)
+        tensors = self._run_processor(text, media)
+        token_ids = tensors["input_ids"][0].tolist()
+        whole = MediaItem(_digest(media), tensors, media_positions(self._model, token_ids))
+        if not is_paged:
+            return token_ids, MediaInputs([whole])
+        items = self._split_images(media, whole.positions) or [whole]
+        return token_ids, MediaInputs(items, self._rope_positions(tensors), *self._spans(tensors))
+
+    def image_prompt(self) -> str:
+        """A short text with the placeholder for one image."""
+        return self._placeholder("image") or ""
+
+    def _run_processor(self, text: str, media: Sequence[Media]) -> dict[str, Any]:
+        items = {kind: [item for item in media if item.modality == kind] for kind in FEATURES}
         try:
             with self._lock:
-                tensors = dict(self._processor(text=[text], **self._arguments(items)))
+                return dict(self._processor(text=[text], **self._arguments(items)))
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             raise InvalidRequest(f"the model's processor refused the media: {error}") from error
-        token_ids = tensors["input_ids"][0].tolist()
-        placeholders = filter(None, map(self._placeholder, FEATURES))
-        marks = set(self._processor.tokenizer.convert_tokens_to_ids(list(placeholders)))
-        positions = [position for position, token in enumerate(token_ids) if token in marks]
-        start, end = (positions[0], positions[-1] + 1) if positions else (0, len(token_ids))
-        return token_ids, MediaInputs(tensors, start, end)
+
+    def _split_images(self, media: Sequence[Media], positions: list[int]) -> list[MediaItem]:
+        """An item for each image, so that a turn which adds one does not encode the others again.
+
+        There are none if the processor treats an image differently in company.
+        """
+        if len(media) == 1 or any(each.modality != "image" for each in media):
+            return []
+        items, start = [], 0
+        for image in media:
+            tensors = self._run_processor(self.image_prompt(), [image])
+            end = start + len(media_positions(self._model, tensors["input_ids"][0].tolist()))
+            items.append(MediaItem(_digest([image]), tensors, positions[start:end]))
+            start = end
+        return items if start == len(positions) else []
+
+    def _rope_positions(self, tensors: dict[str, Any]) -> list[list[int]]:
+        positions = private.prompt_position_ids(self._model, tensors["input_ids"], dict(tensors))
+        return positions[:, 0].T.tolist() if positions.ndim == 3 else []
+
+    def _spans(self, tensors: dict[str, Any]) -> tuple[list[range], frozenset[str]]:
+        """Ask the model's own masks which tokens see the next one, and in which types of layer."""
+        if not has_own_masks(self._model):
+            return [], frozenset()
+        config, length = copy.deepcopy(self._model.config), tensors["input_ids"].shape[1]
+        private.set_attention(config.get_text_config(), MASK_RULES)
+        given = {"attention_mask": torch.ones(1, length), "cache": None, "position_ids": None}
+        rules = self._model.create_masks_for_generate(
+            config, torch.empty(1, length, 0), **tensors | given, is_first_iteration=True
+        )
+        rules = rules if isinstance(rules, dict) else {"full_attention": rules}
+        zero, positions = torch.tensor(0), torch.arange(length - 1)
+        ahead = {kind: rule(zero, zero, positions, positions + 1) for kind, rule in rules.items()}
+        sees_next = torch.stack(list(ahead.values())).any(0).int()
+        edges = torch.nn.functional.pad(sees_next, (1, 1)).diff().nonzero().view(-1, 2).tolist()
+        spans = [range(start, last + 1) for start, last in edges]
+        if (longest := max(map(len, spans), default=0)) > LONGEST_SPAN:
+            raise InvalidRequest(
+                f"{longest} tokens of this prompt must be computed together, over the limit of "
+                f"{LONGEST_SPAN}; send smaller media"
+            )
+        return spans, frozenset(kind for kind, sees in ahead.items() if sees.any())
 
     def _placeholder(self, modality: Modality) -> str | None:
         token = getattr(self._processor, f"{modality}_token", None)
@@ -102,32 +170,19 @@ class MediaProcessor:
         return self._kwargs | arguments
 
 
-def to_model(model: PreTrainedModel, media: MediaInputs) -> dict[str, Any]:
+def to_model(model: PreTrainedModel, item: MediaItem) -> dict[str, Any]:
     """The processor's output on the model's device, with pixels and samples in its dtype."""
     return {
         name: value.to(model.device, model.dtype if value.is_floating_point() else None)
         if isinstance(value, torch.Tensor)
         else value
-        for name, value in media.tensors.items()
+        for name, value in item.tensors.items()
     }
 
 
-class _Merged(Exception):
-    """Carries the decoder's input out of a forward pass that need go no further."""
-
-
-def embed_media(model: PreTrainedModel, media: MediaInputs) -> torch.Tensor:
-    """The prompt's embeddings up to its last media token, merged by the model's own code."""
-
-    def intercept(_: torch.nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
-        raise _Merged(kwargs["inputs_embeds"])
-
-    with model.get_decoder().register_forward_pre_hook(intercept, with_kwargs=True):
-        try:
-            model(**to_model(model, media), use_cache=False)
-        except _Merged as merged:
-            return merged.args[0][0, : media.end]
-    raise RuntimeError("the model did not call its decoder")
+def _digest(media: Sequence[Media]) -> bytes:
+    described = [(item.modality, item.digest, item.data.shape, item.rate) for item in media]
+    return hashlib.sha256(repr(described).encode()).digest()
 
 
 def _load_processor(config: ModelConfig) -> ProcessorMixin | None:

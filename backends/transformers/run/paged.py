@@ -1,7 +1,7 @@
-"""Runs all of a step's chunks in one forward pass, over the paged KV cache."""
+"""Runs all of a step's chunks in one forward pass, over the paged KV cache and the states."""
 
-import logging
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +10,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..schedule.sequence import Chunk
-from .attention import Batch, ChunkReader, KVCache, Reader, attending
+from .attention import Batch, Reader, attending
+from .chunk_reader import ChunkReader
+from .encoders import Encoders
+from .kv_cache import KVCache
 from .lora import Adapters
-from .media import embed_media
+from .recurrent import StateCache, StateGroup
 from .torch_runner import TorchRunner
 
 if TYPE_CHECKING:
     from .graphs import Capture, DecodeGraphs
-
-log = logging.getLogger(__name__)
 
 DecodeKernel = Callable[[KVCache, list[Chunk]], Reader]
 """Makes one reader for many chunks of one token each."""
@@ -30,27 +31,25 @@ class PagedRunner(TorchRunner):
         model: PreTrainedModel,
         adapters: Adapters,
         cache: KVCache,
+        states: StateCache | None = None,
         decode_kernel: DecodeKernel | None = None,
     ) -> None:
         super().__init__(model, adapters)
         self.cache = cache
+        self.states = states
+        self.takes_drafts = states is None
         self.decode_kernel = decode_kernel
+        self._encoders = Encoders(model, adapters)
         self.graphs: DecodeGraphs | None = None
 
     def capture_graphs(self, capture: "Capture", max_num_seqs: int, context_length: int) -> None:
         from .graphs import DecodeGraphs
 
-        try:
-            self.graphs = DecodeGraphs(
-                self.model, self.cache, capture, max_num_seqs, context_length
-            )
-        except RuntimeError as error:
-            log.warning(
-                "decoding without CUDA graphs, since this model's capture failed: %s", error
-            )
+        self.graphs = DecodeGraphs(self, capture, max_num_seqs, context_length)
 
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
-        if self.adapters.can_mix:
+        # Recurrent layers take the chunks apart, so their rows cannot be told by adapter.
+        if self.adapters.can_mix and self.states is None:
             return [sorted(chunks, key=lambda chunk: (len(chunk) > 1, _adapter_name(chunk)))]
         ordered = sorted(chunks, key=lambda chunk: (_adapter_name(chunk), len(chunk) > 1))
         return [list(batch) for _, batch in groupby(ordered, _adapter_name)]
@@ -61,9 +60,11 @@ class PagedRunner(TorchRunner):
         ends = list(accumulate(map(len, chunks)))
         counts = [0 if chunk.is_pooled else chunk.num_outputs for chunk in chunks]
         rows = [row for end, n in zip(ends, counts, strict=True) for row in range(end - n, end)]
-        inputs = self._inputs(chunks)
+        batch = self._batch(chunks)
+        inputs = self._inputs(chunks, batch.positions)
         with (
-            attending(self._batch(chunks)),
+            self._encoders.merged(*self._encoders.encode(chunks)),
+            attending(batch),
             self.adapters.applied(chunks),
             self.recording_hidden_states(any(chunk.is_pooled for chunk in chunks)) as hidden,
         ):
@@ -80,45 +81,81 @@ class PagedRunner(TorchRunner):
             return self.model(**inputs, use_cache=False, logits_to_keep=rows).logits[0]
         return self.model(**inputs, use_cache=False).logits[0, rows]
 
-    def _inputs(self, chunks: list[Chunk]) -> dict[str, Any]:
+    def _inputs(self, chunks: list[Chunk], positions: Tensor) -> dict[str, Any]:
         ids = self._tensor([token for chunk in chunks for token in chunk.token_ids])
-        positions = self._tensor([p for chunk in chunks for p in range(chunk.start, chunk.end)])
-        given = [self._given_embeddings(chunk) for chunk in chunks]
+        on_axes = [rope_positions(chunk) for chunk in chunks]
+        if num_axes := max((len(each[0]) for each in on_axes if each), default=0):
+            rows = [
+                row
+                for chunk, own in zip(chunks, on_axes, strict=True)
+                for row in own or ([at] * num_axes for at in range(chunk.start, chunk.end))
+            ]
+            positions = self._tensor(rows).T
+        inputs = {"position_ids": positions.unsqueeze(-2)}
+        given = [_given_embeddings(chunk) for chunk in chunks]
         if all(rows is None for rows in given):
-            return {"input_ids": ids[None], "position_ids": positions[None]}
+            return inputs | {"input_ids": ids[None]}
         embeddings = self.model.get_input_embeddings()(ids)
         for part, rows in zip(embeddings.split([*map(len, chunks)]), given, strict=True):
             if rows is not None:
                 part[: len(rows)] = rows
-        return {"inputs_embeds": embeddings[None], "position_ids": positions[None]}
-
-    def _given_embeddings(self, chunk: Chunk) -> Tensor | None:
-        sequence, media = chunk.sequence, chunk.sequence.media
-        # Media that the prefix cache already covers is never encoded.
-        if media and sequence.embeddings is None and chunk.start < media.end:
-            with self.adapters.applied([chunk]):
-                sequence.embeddings = embed_media(self.model, media)
-        if sequence.embeddings is None or chunk.start >= len(sequence.embeddings):
-            return None
-        return torch.as_tensor(sequence.embeddings[chunk.start : chunk.end])
+        return inputs | {"inputs_embeds": embeddings[None]}
 
     def _batch(self, chunks: list[Chunk]) -> Batch:
         cache = self.cache
-        slots = [
-            slot
-            for chunk in chunks
-            for slot in cache.slots(chunk.sequence.blocks, chunk.start, chunk.end)
-        ]
         readers: list[Reader] = []
-        for is_single, group in groupby(chunks, lambda chunk: len(chunk) == 1):
+        groups: list[list[Chunk]] = []
+        for is_single, run in groupby(chunks, lambda chunk: len(chunk) == 1):
+            adjacent = list(run)
+            groups += [adjacent] if is_single else [[chunk] for chunk in adjacent]
             if is_single and self.decode_kernel:
-                readers.append(self.decode_kernel(cache, list(group)))
+                readers.append(self.decode_kernel(cache, adjacent))
             else:
-                readers.extend(ChunkReader(cache, chunk) for chunk in group)
-        return Batch(cache, self._tensor(slots), readers)
+                readers += [ChunkReader(cache, chunk) for chunk in adjacent]
+        batch = Batch(
+            cache=cache,
+            slots={kind: self._slots(chunks, is_sliding=kind) for kind in cache.kinds},
+            readers=readers,
+            positions=self._tensor([at for c in chunks for at in range(c.start, c.end)]),
+            states=self.states,
+        )
+        if self.rope_switch:
+            batch.is_long = self._tensor([c.sequence.is_long for c in chunks for _ in c.token_ids])
+        for group in groups if self.states else ():
+            slots = self._tensor([self.state_slots(chunk) for chunk in group])
+            batch.state_groups.append(StateGroup(sum(map(len, group)), *slots.T.contiguous()))
+        return batch
 
-    def _tensor(self, values: list[int]) -> Tensor:
+    def state_slots(self, chunk: Chunk) -> tuple[int, int]:
+        """The slot of recurrent state that the chunk reads, and the one that it writes."""
+        source, target = chunk.sequence.state, chunk.sequence.next_state
+        if self.states is None or target is None:
+            return 0, 0
+        return self.states.empty_slot if source is None else source, target
+
+    def _slots(self, chunks: list[Chunk], *, is_sliding: bool) -> Tensor:
+        slots = partial(self.cache.slots, is_sliding=is_sliding)
+        return self._tensor([slot for c in chunks for slot in slots(c.sequence, c.start, c.end)])
+
+    def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self.device)
+
+
+def rope_positions(chunk: Chunk) -> list[list[int]]:
+    """Each token's position on each of M-RoPE's axes, or nothing if it is the token's index."""
+    known = chunk.sequence.media.rope_positions if chunk.sequence.media else []
+    if not known:
+        return []
+    later = range(max(chunk.start, len(known)), chunk.end)
+    continued = [[last + at + 1 - len(known) for last in known[-1]] for at in later]
+    return known[chunk.start : chunk.end] + continued
+
+
+def _given_embeddings(chunk: Chunk) -> Tensor | None:
+    embeddings = chunk.sequence.embeddings
+    if embeddings is None or chunk.start >= len(embeddings):
+        return None
+    return torch.as_tensor(embeddings[chunk.start : chunk.end])
 
 
 def _adapter_name(chunk: Chunk) -> str:

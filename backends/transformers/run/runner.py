@@ -24,7 +24,9 @@ class Runner(ABC):
     adapter_names: frozenset[str] = frozenset()
     media: "MediaProcessor | None" = None
     is_paged = True
-    """Whether sequences keep their state in blocks, as the prefix cache and speculation need."""
+    """Whether sequences keep their state in the scheduler's memory, as the prefix cache needs."""
+    takes_drafts = True
+    """Whether computed tokens can be taken back, as speculation needs. Recurrent state cannot."""
     resumes_prompts = True
     """Whether the model takes several tokens at once on top of a cache. Some do not."""
     rope_switch: int | None = None

@@ -81,10 +81,10 @@ class Stepper:
             self.scheduler.remove(sequence, forget=isinstance(progress.error, EngineError))
             return progress.error
         sequence.num_computed = len(sequence.token_ids) - 1 if progress.token_ids else chunk.end
-        self.scheduler.pool.publish(sequence, chunk.start)
+        self.scheduler.memory.commit(sequence, chunk.start)
         if progress.finish_reason:
             self.scheduler.remove(sequence)
-        elif progress.token_ids and self.runner.is_paged:
+        elif progress.token_ids and self.runner.takes_drafts:
             batch_size = len(self.scheduler.running)
             sequence.draft = propose_draft(sequence, self._max_lookup_tokens, batch_size)
         prompt = None

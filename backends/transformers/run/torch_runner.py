@@ -26,6 +26,7 @@ class TorchRunner(Runner):
         self.dtype_name = str(model.dtype).removeprefix("torch.")
         self.hidden_size = self.model.get_input_embeddings().weight.shape[1]
         self.adapter_names = adapters.names
+        self.rope_switch = rope_switch(model)
 
     def to_numpy(self, rows: Tensor) -> NDArray[Any]:
         return rows.to("cpu", torch.float32, copy=True).numpy()
@@ -51,7 +52,8 @@ class TorchRunner(Runner):
             yield recorded
             return
         decoder = self.model.get_decoder()
-        decoder = self.model.base_model if decoder is self.model else decoder
+        if decoder is self.model or hasattr(decoder, "lm_head"):
+            decoder = getattr(decoder, "model", decoder.base_model)
         with decoder.register_forward_hook(lambda _, __, output: recorded.append(output[0][0])):
             yield recorded
 

@@ -11,18 +11,17 @@ from .. import private
 from ..schedule.sequence import Chunk, Sequence
 from .lora import Adapters
 from .media import to_model
-from .torch_runner import TorchRunner, rope_switch
+from .torch_runner import TorchRunner
 
 
 class UnpagedRunner(TorchRunner):
-    is_paged = False
+    is_paged = takes_drafts = False
 
     def __init__(
         self, model: PreTrainedModel, adapters: Adapters, *, resumes_prompts: bool = True
     ) -> None:
         super().__init__(model, adapters)
         self.resumes_prompts = resumes_prompts
-        self.rope_switch = rope_switch(model)
 
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
         return [[chunk] for chunk in chunks]
@@ -76,7 +75,7 @@ class UnpagedRunner(TorchRunner):
 
     def _first_kwargs(self, sequence: Sequence, ids: Tensor) -> dict[str, Any]:
         model = self.model
-        kwargs = to_model(model, sequence.media) if sequence.media else {}
+        kwargs = to_model(model, sequence.media.items[0]) if sequence.media else {}
         kwargs.pop("input_ids", None)
         if "attention_mask" in self.parameters:
             kwargs["attention_mask"] = torch.ones_like(ids)

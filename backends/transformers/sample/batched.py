@@ -53,8 +53,12 @@ def _draw(scores: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
     samplings = [sequence.sampling for sequence in sequences]
     scores /= _column(scores, [within(each.temperature, 1 / HUGE) for each in samplings])
     noise = torch.empty_like(scores)
-    for row, sequence in zip(noise, sequences, strict=True):
-        row.uniform_(generator=_generator(sequence, scores.device))
+    generators = [_generator(sequence, scores.device) for sequence in sequences]
+    if None in generators:
+        noise.uniform_()
+    for index, generator in enumerate(generators):
+        if generator:
+            noise[index].uniform_(generator=generator)
     widths = _candidate_counts(scores, samplings)
     tokens = scores.new_empty(len(scores), dtype=torch.long)
     for width in set(widths):
@@ -73,15 +77,20 @@ def _candidate_counts(scores: torch.Tensor, samplings: list[Sampling]) -> list[i
     """How many of its best tokens each row must sort; None if it need not sort."""
     vocab_size = scores.shape[1]
     few = min(NUM_CANDIDATES, vocab_size)
-    counts: list[int | None] = []
-    for row, sampling in zip(scores, samplings, strict=True):
-        if 0 < sampling.top_k < vocab_size:
-            counts.append(sampling.top_k)
-        elif sampling.top_p < 1:
-            is_enough = row.softmax(dim=0).topk(few, sorted=False).values.sum() > sampling.top_p
-            counts.append(few if is_enough else vocab_size)
-        else:
-            counts.append(vocab_size if sampling.typical_p < 1 else None)
+    counts: list[int | None] = [
+        each.top_k if 0 < each.top_k < vocab_size else vocab_size if each.typical_p < 1 else None
+        for each in samplings
+    ]
+    by_mass = [
+        index
+        for index, each in enumerate(samplings)
+        if each.top_p < 1 and not 0 < each.top_k < vocab_size
+    ]
+    if by_mass:
+        # All rows at once, since reading a result from a GPU waits for all of its work.
+        masses = scores[by_mass].softmax(dim=-1).topk(few, sorted=False).values.sum(dim=-1)
+        for index, mass in zip(by_mass, masses.tolist(), strict=True):
+            counts[index] = few if mass > samplings[index].top_p else vocab_size
     return counts
 
 

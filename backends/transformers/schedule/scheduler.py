@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from .blocks import BlockPool
+from .memory import CacheManager, Hit
 from .sequence import Chunk, Sequence
 
 
@@ -29,8 +29,8 @@ class Scheduler:
     way to a request that has fewer running.
     """
 
-    def __init__(self, pool: BlockPool, limits: StepLimits) -> None:
-        self.pool = pool
+    def __init__(self, memory: CacheManager, limits: StepLimits) -> None:
+        self.memory = memory
         self.limits = limits
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -43,7 +43,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._follow_rope_switch(sequence)
-        num_cached = len(self.pool.match(sequence)) * self.pool.block_size
+        num_cached = len(self.memory.match(sequence).blocks) * self.memory.block_size
         sequence.deadline = self._clock + len(sequence.token_ids) - num_cached
         self.waiting.append(sequence)
 
@@ -52,7 +52,7 @@ class Scheduler:
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
-        self.pool.release(sequence, forget=forget)
+        self.memory.release(sequence, forget=forget)
         sequence.model_kwargs = None
 
     def schedule(self) -> list[Chunk]:
@@ -61,14 +61,17 @@ class Scheduler:
         self._make_way()
         chunks = self._schedule_decodes()
         num_rows = sum(chunk.num_outputs - 1 for chunk in chunks)
-        return chunks + self._schedule_prompts(
-            self.limits.max_tokens - sum(map(len, chunks)), self.limits.max_logit_rows - num_rows
+        self._add_prompts(
+            chunks,
+            self.limits.max_tokens - sum(map(len, chunks)),
+            self.limits.max_logit_rows - num_rows,
         )
+        return chunks
 
     def _schedule_decodes(self) -> list[Chunk]:
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         for sequence in decoding:
-            while sequence.blocks and not self.pool.grow(sequence, len(sequence.token_ids)):
+            while sequence.blocks and not self.memory.grow(sequence, len(sequence.token_ids)):
                 self._preempt(self._least_entitled())
         decoding = [sequence for sequence in decoding if sequence.blocks]
         # Drafts take only what is spare: at most half of the step, and never another's blocks.
@@ -76,15 +79,14 @@ class Scheduler:
         chunks = []
         for sequence in decoding:
             del sequence.draft[spare:]
-            if not self.pool.grow(sequence, len(sequence.token_ids) + len(sequence.draft)):
+            if not self.memory.grow(sequence, len(sequence.token_ids) + len(sequence.draft)):
                 sequence.draft.clear()
             spare -= len(sequence.draft)
             start, length = sequence.num_computed, 1 + len(sequence.draft)
             chunks.append(Chunk(sequence, start, start + length, length))
         return chunks
 
-    def _schedule_prompts(self, num_tokens: int, num_rows: int) -> list[Chunk]:
-        chunks = []
+    def _add_prompts(self, chunks: list[Chunk], num_tokens: int, num_rows: int) -> None:
         prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
         may_admit = True
         for sequence in self._in_turn(prefilling + self.waiting):
@@ -93,33 +95,48 @@ class Scheduler:
             if not sequence.blocks:
                 if not may_admit or len(self.running) >= self.limits.max_num_seqs:
                     continue
-                cached = self.pool.match(sequence)
-                if self.pool.is_coming(sequence, len(cached), self.running):
+                hit = self.memory.match(sequence)
+                if self.memory.is_coming(sequence, hit, self.running):
                     continue
                 # Nothing overtakes a prompt that waits for memory, or it might wait for ever.
-                if not (may_admit := self._admit(sequence, cached)):
+                if not (may_admit := self._admit(sequence, hit)):
                     continue
             chunk = self._next_chunk(sequence, num_tokens, num_rows)
+            if not self.memory.grow(sequence, chunk.end):
+                # Sliding layers take their blocks chunk by chunk, and others have them for now.
+                may_admit = False
+                if chunks:
+                    continue
+                self._evict_for(chunk)
             chunks.append(chunk)
             num_tokens -= len(chunk)
             num_rows -= max(chunk.num_outputs - 1, 0)
             self._clock += len(chunk)
-        return chunks
+
+    def _evict_for(self, chunk: Chunk) -> None:
+        """Preempt other prompts, newest first, when no sequence can advance as things are."""
+        others = [sequence for sequence in self.running if sequence is not chunk.sequence]
+        while not self.memory.grow(chunk.sequence, chunk.end):
+            self._preempt(others.pop())
 
     def _next_chunk(self, sequence: Sequence, num_tokens: int, num_rows: int) -> Chunk:
         start, end = sequence.num_computed, len(sequence.token_ids)
         first_needed = sequence.first_needed
         if self.limits.splits_prompts:
-            end = min(end, start + num_tokens)
+            end = min(end, start + num_tokens, *(at for at in sequence.checkpoints if at > start))
         if sequence.hidden_states is None:
             end = min(end, first_needed + 1 + num_rows)
         if sequence.media and not self.limits.splits_media:
             end = max(end, sequence.num_prompt_tokens)
+        for span in sequence.media.spans if sequence.media else ():
+            if span.start < end < span.stop:
+                end = span.start if span.start > start else span.stop
         return Chunk(sequence, start, end, max(end - first_needed, 0))
 
-    def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
-        if not self.pool.admit(sequence, cached):
+    def _admit(self, sequence: Sequence, hit: Hit) -> bool:
+        if not self.memory.fits(sequence, hit):
             return False
+        self.memory.admit(sequence, hit)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
         self.waiting.remove(sequence)
@@ -150,8 +167,8 @@ class Scheduler:
         if not (self.waiting and self._shares()):
             return
         first = self._in_turn(self.waiting)[0]
-        cached = self.pool.match(first)
-        while len(self.running) >= self.limits.max_num_seqs or not self.pool.fits(first, cached):
+        hit = self.memory.match(first)
+        while len(self.running) >= self.limits.max_num_seqs or not self.memory.fits(first, hit):
             victim, shares = self._least_entitled(), self._shares()
             if shares[victim.group] <= shares[first.group] + 1:
                 return

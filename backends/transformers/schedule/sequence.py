@@ -10,14 +10,30 @@ if TYPE_CHECKING:
     from .speculation import PromptLookup
 
 
+@dataclass(eq=False, slots=True)
+class MediaItem:
+    """What an encoder takes in one pass: an image, or else all of a prompt's media."""
+
+    key: bytes
+    """A digest of the content."""
+    tensors: dict[str, Any]
+    """The processor's output for a prompt with this item alone."""
+    positions: list[int]
+    """Where its tokens are in the sequence."""
+    encoded: Any = None
+
+
 @dataclass(frozen=True, slots=True)
 class MediaInputs:
     """What the checkpoint's processor made of a prompt with media."""
 
-    tensors: dict[str, Any]
-    start: int
-    end: int
-    """The positions from `start` up to `end` hold every media token."""
+    items: list[MediaItem]
+    rope_positions: list[list[int]] = field(default_factory=list)
+    """For each prompt token, its position on each of M-RoPE's axes. Empty without M-RoPE."""
+    spans: list[range] = field(default_factory=list)
+    """Runs of tokens that see each other in both directions, and so are computed in one chunk."""
+    span_layers: frozenset[str] = frozenset()
+    """The types of layer in which they do."""
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +47,7 @@ class Sequence:
     """The same for the sequences of one request, or 0 if it has no others."""
     grammar: "GrammarMatcher | None" = None
     embeddings: Any = None
-    """[prompt tokens, hidden size]: the caller's numpy array, or a tensor made from `media`."""
+    """[prompt tokens, hidden size]: the caller's numpy array."""
     media: MediaInputs | None = None
     salts: dict[int, bytes] = field(default_factory=dict)
     """By block index, a digest of whatever besides ids decides that block's keys and values."""
@@ -48,6 +64,16 @@ class Sequence:
     """Whether it has passed the length at which LongRoPE changes its frequencies."""
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
+    window_blocks: list[int] = field(default_factory=list)
+    """The sliding layers' blocks, if they have their own. The first `num_slid` were given back."""
+    num_slid: int = 0
+    state: int | None = None
+    """The slot that holds the recurrent state after `num_computed` tokens, if there are any."""
+    next_state: int | None = None
+    """The slot that the next step writes."""
+    checkpoints: list[int] = field(default_factory=list)
+    """Positions at which a chunk should end, so that the state there can be cached."""
+    last_snapshot: bytes | None = None
     model_kwargs: dict[str, Any] | None = None
     """On the unpaged path, the sequence's own cache and what `generate` would keep beside it."""
     draft: list[int] = field(default_factory=list)
@@ -60,6 +86,9 @@ class Sequence:
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.token_ids)
 
+    def block_table(self, *, is_sliding: bool) -> list[int]:
+        return (is_sliding and self.window_blocks) or self.blocks
+
     @property
     def num_output_tokens(self) -> int:
         return len(self.token_ids) - self.num_prompt_tokens
@@ -71,7 +100,7 @@ class Sequence:
     @property
     def first_text_position(self) -> int:
         """Where `token_ids` begin to be real ids."""
-        return self.num_prompt_tokens if self.embeddings is not None and not self.media else 0
+        return self.num_prompt_tokens if self.embeddings is not None else 0
 
     @property
     def first_needed(self) -> int:

@@ -63,7 +63,22 @@ def reference_logprobs(model, token_ids):
     return model(torch.tensor([token_ids])).logits[0].log_softmax(-1)
 
 
+def preempt_once(engine, after_tokens):
+    """Preempt each sequence when it has this many output tokens, as a full cache would."""
+    scheduler, done = engine.stepper.scheduler, set()
+    schedule = scheduler.schedule
+
+    def preempt_and_schedule():
+        for sequence in set(scheduler.running) - done:
+            if sequence.num_output_tokens >= after_tokens:
+                done.add(sequence)
+                scheduler._preempt(sequence)
+        return schedule()
+
+    scheduler.schedule = preempt_and_schedule
+
+
 def assert_drained(engine):
     scheduler = engine.stepper.scheduler
     assert not scheduler.has_work
-    assert scheduler.pool.num_available == scheduler.pool.num_blocks
+    assert all(pool.num_available == pool.num_blocks for pool in scheduler.memory.pools)

@@ -18,6 +18,7 @@ from tests.backends.transformers.helpers import (
     ask,
     assert_drained,
     greedy,
+    preempt_once,
     random_prompt,
     reference_logprobs,
     reference_model,
@@ -25,8 +26,10 @@ from tests.backends.transformers.helpers import (
 from tests.checkpoints import GRANITE, SMOLLM, fetch
 from tests.tiny_models import ARCHITECTURES, build_text_model
 
-FUSED = {family.lower() for family in fused_layer.FAMILIES}
-PAGED = FUSED | {"gemma3_text", "qwen3_moe", "gpt2", "ministral", "gemma", "phi"}
+NUM_FUSED = {family.lower(): 2 for family in fused_layer.FAMILIES} | {"granite_h": 1}
+VARIANTS = {"qwen3_next", "nemotron_h", "falcon_h1", "glm4_moe_lite", "falcon_mamba", "rwkv"}
+"""Their kinds of layer are in other families too."""
+UNPAGED = {"bloom", "rwkv", "recurrent_gemma", "mamba", "falcon_mamba"}
 
 
 def count_modules(engine, kind):
@@ -39,6 +42,7 @@ async def check_greedy(engine, model, prompts, max_tokens):
     replies = await asyncio.gather(*(ask(engine, prompt, max_tokens) for prompt in prompts))
     assert [reply.token_ids for reply in replies] == expected
     assert_drained(engine)
+    return expected
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -49,21 +53,32 @@ async def test_compiled_step(load, tiny, model_type):
     await check_model(engine, folder)
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(name, marks=[pytest.mark.long] * (name in VARIANTS)) for name in ARCHITECTURES],
+)
 async def test_torch_path(load, tiny, model_type):
     # Stored in bfloat16, as real checkpoints are, so that its linear layers are compiled.
     folder = tiny(model_type, torch.bfloat16)
     kernels = "off" if model_type in FAMILIES else "auto"
     engine = await load(folder, max_num_batched_tokens=16, block_size=4, cpu_kernels=kernels)
-    assert isinstance(engine.stepper.runner, PagedRunner) == (model_type in PAGED)
-    assert count_modules(engine, FusedLayer) == (2 if model_type in FUSED else 0)
+    assert isinstance(engine.stepper.runner, PagedRunner) == (model_type not in UNPAGED)
+    assert count_modules(engine, FusedLayer) == NUM_FUSED.get(model_type, 0)
     assert bool(count_modules(engine, CompiledLinear)) == (kernels == "auto")
     await check_model(engine, folder)
 
 
 async def check_model(engine, folder):
     model = reference_model(folder)
-    await check_greedy(engine, model, [random_prompt(n) for n in (45, 1, 7, 26)], 16)
+    preempt_once(engine, after_tokens=9)
+    prompts = [random_prompt(n) for n in (45, 1, 26)]
+    answers = await check_greedy(engine, model, prompts, 12)
+    assert engine.stepper.scheduler.num_preemptions > 0
+
+    next_turn = prompts[0] + answers[0] + [5, 6]
+    reply = await ask(engine, next_turn, 4)
+    assert reply.token_ids == greedy(model, next_turn, 4)
+    assert reply.prompt.num_cached_tokens >= 48 or not engine.stepper.runner.is_paged
 
     prompt = random_prompt(30)
     scored = (await ask(engine, prompt, 1, prompt_logprobs=0)).prompt.logprobs
@@ -71,7 +86,9 @@ async def check_model(engine, folder):
     assert [each.logprob for each in scored] == pytest.approx(expected.tolist(), abs=1e-3)
 
     states = await engine.pool(PoolRequest(output=Feature.EMBED_TOKENS, token_ids=prompt))
-    expected = model.base_model(torch.tensor([prompt]))[0][0].detach().numpy()
+    expected = (
+        getattr(model, "model", model.base_model)(torch.tensor([prompt]))[0][0].detach().numpy()
+    )
     assert states.to_numpy() == pytest.approx(expected, abs=1e-3)
 
 
@@ -103,12 +120,6 @@ async def test_a_layer_is_fused_only_if_it_computes_the_same(load, tmp_path, con
     engine = await load(folder, cpu_kernels="off")
     assert count_modules(engine, FusedLayer) == num_fused
     await check_greedy(engine, model, [random_prompt(20), [5]], 12)
-
-
-async def test_longrope_is_batched_below_its_switch(load, tiny):
-    engine = await load(tiny("phi3"), max_model_len=32, cpu_kernels="off")
-    assert isinstance(engine.stepper.runner, PagedRunner)
-    await check_greedy(engine, reference_model(tiny("phi3")), [random_prompt(20), [5]], 12)
 
 
 async def test_float32_weights_are_not_narrowed(load, tiny):

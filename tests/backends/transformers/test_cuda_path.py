@@ -5,12 +5,10 @@ import asyncio
 import pytest
 import torch
 
-from enginebay.backends.transformers.load.capacity import gpu_budget
-from enginebay.backends.transformers.run.attention import ChunkReader, KVCache, LayerSpec
+from enginebay.backends.transformers.run.chunk_reader import ChunkReader
+from enginebay.backends.transformers.run.kv_cache import KVCache, LayerSpec
 from enginebay.backends.transformers.schedule.sequence import Chunk, Sequence
 from tests.backends.transformers.helpers import ask, greedy, random_prompt, reference_model
-
-GIB = 1 << 30
 
 
 @pytest.fixture
@@ -29,25 +27,25 @@ def kernel(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window", "dtype"),
+    ("heads", "kv_heads", "dim", "window", "dtype", "extras"),
     [
-        (6, 2, 24, None, torch.float32),
-        (2, 2, 16, 9, torch.float32),
-        (4, 1, 64, None, torch.float16),
+        (6, 2, 24, None, torch.float32, {"sinks": torch.arange(6.0) - 2}),
+        (2, 2, 16, 9, torch.float32, {"softcap": 0.5}),
+        (2, 1, 16, 16, torch.float32, {"is_chunked": True, "is_latent": True}),
+        (4, 1, 64, None, torch.float16, {}),
     ],
 )
-def test_kernel_equals_torch(kernel, heads, kv_heads, dim, window, dtype):
+def test_kernel_equals_torch(kernel, heads, kv_heads, dim, window, dtype, extras):
     torch.manual_seed(0)
-    cache = KVCache(
-        [LayerSpec(heads, kv_heads, dim, 0.2, window, dtype)], 120, 4, torch.device("cpu")
-    )
+    spec = LayerSpec(heads, kv_heads, dim, 0.2, window, dtype, **extras)
+    cache = KVCache([spec], 120, 4, torch.device("cpu"))
     (layer,) = cache.layers
     chunks = []
     for tensor in (layer.keys, layer.values):
         tensor.fill_(torch.nan)
     for blocks, length in zip(torch.randperm(120).split(40), (1, 150, 22), strict=True):
         chunks.append(Chunk(Sequence([], blocks=blocks.tolist()), length - 1, length, 1))
-        slots = cache.slots(blocks.tolist(), 0, length)
+        slots = cache.slot_tensor(blocks.tolist(), 0, length)
         for tensor in (layer.keys, layer.values):
             tensor[:, :, slots] = torch.randn(1, kv_heads, length, dim, dtype=dtype)
     query = torch.randn(1, heads, 3, dim, dtype=dtype)
@@ -58,38 +56,38 @@ def test_kernel_equals_torch(kernel, heads, kv_heads, dim, window, dtype):
     )
 
 
-async def test_graphs_pad_each_batch_to_its_bucket(load, tiny, kernel):
-    engine = await load(
-        tiny("gemma3_text"),
-        max_num_seqs=3,
-        block_size=4,
-        cpu_kernels="off",
-        num_speculative_tokens=0,
-    )
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "gemma3_text",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("granite_h", "phi3")),
+    ],
+)
+async def test_graphs_pad_each_batch_to_its_bucket(load, tiny, kernel, model_type):
+    settings = {"max_num_seqs": 3, "block_size": 4, "num_speculative_tokens": 0}
+    engine = await load(tiny(model_type), cpu_kernels="off", **settings)
     replayed = []
 
     def capture(forward):
         return lambda: replayed.append(forward.args[0]) or forward()
 
     engine.stepper.runner.capture_graphs(capture, 3, engine.info.context_length)
-    cases = [(random_prompt(15), 10), (random_prompt(3), 8), (random_prompt(6), 6)]
+    cases = [(random_prompt(28), 7), (random_prompt(3), 5), (random_prompt(6), 3)]
     replies = await asyncio.gather(*(ask(engine, *case) for case in cases))
-    model = reference_model(tiny("gemma3_text"))
+    model = reference_model(tiny(model_type))
     assert [reply.token_ids for reply in replies] == [greedy(model, *case) for case in cases]
     assert set(replayed) == {1, 2, 4}
 
 
-async def test_a_failed_capture_falls_back_to_eager(load, tiny, kernel, caplog):
-    def capture(_):
-        raise RuntimeError("called a synchronizing CUDA operation")
+@pytest.mark.parametrize(("failing", "left"), [({1, 2, 4}, []), ({1, 4}, [2])])
+async def test_a_failed_capture_costs_only_its_bucket(load, tiny, kernel, caplog, failing, left):
+    def capture(forward):
+        if forward.args[0] in failing:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        return forward
 
     engine = await load(tiny(), cpu_kernels="off")
     engine.stepper.runner.capture_graphs(capture, 4, engine.info.context_length)
-    assert "without CUDA graphs" in caplog.text
-    assert (await ask(engine, [1, 2])).token_ids == greedy(reference_model(tiny()), [1, 2])
-
-
-def test_gpu_budget():
-    assert gpu_budget(free=64 * GIB, total=80 * GIB, used=16 * GIB, utilization=0.5) == 23 * GIB
-    assert gpu_budget(free=9 * GIB, total=80 * GIB, used=16 * GIB, utilization=None) == 4 * GIB
-    assert gpu_budget(free=64 * GIB, total=80 * GIB, used=16 * GIB, utilization=0.1) == 0
+    assert "without CUDA graphs for batches of 1, " in caplog.text
+    assert engine.stepper.runner.graphs.sizes == left
+    assert (await ask(engine, [1, 2], 3)).token_ids == greedy(reference_model(tiny()), [1, 2], 3)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from enginebay.backends.transformers.schedule.blocks import BlockPool
+from enginebay.backends.transformers.schedule.memory import CacheManager
 from enginebay.backends.transformers.schedule.scheduler import Scheduler, StepLimits
 from enginebay.backends.transformers.schedule.sequence import Sequence
 from enginebay.common.engine import Sampling
@@ -14,7 +15,7 @@ BLOCK = 2
 
 def make_scheduler(num_blocks=1000, max_idle=1000, max_tokens=8, max_logit_rows=100):
     limits = StepLimits(max_num_seqs=4, max_tokens=max_tokens, max_logit_rows=max_logit_rows)
-    return Scheduler(BlockPool(num_blocks, BLOCK, max_idle), limits)
+    return Scheduler(CacheManager(BLOCK, BlockPool(num_blocks, max_idle)), limits)
 
 
 def step(scheduler, slots):
@@ -29,7 +30,7 @@ def step(scheduler, slots):
                 slots[slot] = (sequence.adapter, sequence.token_ids[: position + 1])
             assert slots[slot] == (sequence.adapter, sequence.token_ids[: position + 1])
         sequence.num_computed = chunk.end
-        scheduler.pool.publish(sequence, chunk.start)
+        scheduler.memory.commit(sequence, chunk.start)
         if chunk.end == len(sequence.token_ids):
             sequence.token_ids.append(sum(sequence.token_ids) % 2)
             if sequence.num_output_tokens == sequence.max_tokens:
@@ -59,7 +60,7 @@ def test_every_sequence_finishes_on_its_own_keys(events, max_idle):
     while scheduler.has_work:
         step(scheduler, slots)
     assert all(sequence.num_output_tokens == sequence.max_tokens for sequence in alive)
-    assert scheduler.pool.num_available == 10
+    assert scheduler.memory.full.num_available == 10
 
 
 def test_short_prompts_overtake_a_long_one_but_do_not_starve_it():
@@ -85,7 +86,7 @@ def test_old_prefixes_are_evicted_before_fresh_memory_is_touched():
     for index in range(50):
         scheduler.add(Sequence([index] * 8, max_tokens=1))
         step(scheduler, slots)
-    assert scheduler.pool.num_touched <= 12
+    assert scheduler.memory.full.num_touched <= 12
 
 
 @pytest.mark.parametrize("num_blocks", [1000, 24])

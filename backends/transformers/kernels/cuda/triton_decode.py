@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...run.attention import KVCache, Layer
+from ...run.kv_cache import KVCache, Layer
 from ...schedule.sequence import Chunk
 
 TARGET_PROGRAMS = 256
@@ -26,7 +26,8 @@ TILE_BYTES = 16 << 10
 
 
 class TritonDecode:
-    def __init__(self, cache: KVCache, block_tables: Tensor, lengths: Tensor) -> None:
+    def __init__(self, cache: KVCache, block_tables: dict[bool, Tensor], lengths: Tensor) -> None:
+        """`block_tables` are by `is_sliding`."""
         self.num_tokens = len(lengths)
         self._cache = cache
         self._block_tables = block_tables
@@ -35,11 +36,12 @@ class TritonDecode:
     @classmethod
     def for_chunks(cls, cache: KVCache, chunks: list[Chunk]) -> Self:
         lengths = torch.tensor([chunk.end for chunk in chunks], device=cache.device)
-        return cls(cache, block_tables(chunks).to(cache.device), lengths)
+        tables = {kind: block_tables(chunks, is_sliding=kind) for kind in cache.kinds}
+        return cls(cache, {kind: each.to(cache.device) for kind, each in tables.items()}, lengths)
 
     def __call__(self, query: Tensor, layer: Layer) -> Tensor:
         spec, count = layer.spec, self.num_tokens
-        query = query.transpose(1, 2).contiguous()
+        query, tables = query.transpose(1, 2).contiguous(), self._block_tables[spec.is_sliding]
         wanted = triton.cdiv(TARGET_PROGRAMS, count * spec.num_kv_heads)
         shares = min(triton.next_power_of_2(wanted), MAX_SHARES)
         group = spec.num_heads // spec.num_kv_heads
@@ -47,9 +49,11 @@ class TritonDecode:
         parts = query.new_empty(count, spec.num_heads, shares, spec.head_dim, dtype=torch.float32)
         log_sums = parts.new_empty(count, spec.num_heads, shares)
         _attend_share[count, spec.num_kv_heads, shares](
-            *(query, layer.keys, layer.values, self._block_tables, self._lengths, parts, log_sums),
-            *(spec.scale, self._cache.num_slots, self._block_tables.stride(0)),
+            *(query, layer.keys, layer.values, tables, self._lengths, parts, log_sums),
+            *(spec.scale, layer.num_slots, tables.stride(0)),
             WINDOW=spec.window or 0,
+            IS_CHUNKED=spec.is_chunked,
+            SOFTCAP=spec.softcap or 0,
             BLOCK=self._cache.block_size,
             GROUP=group,
             PADDED_GROUP=max(triton.next_power_of_2(group), MIN_DOT_SIZE),
@@ -60,17 +64,19 @@ class TritonDecode:
         )
         output = torch.empty_like(query)
         _join_shares[(count * spec.num_heads,)](
-            parts, log_sums, output, SHARES=shares, DIM=spec.head_dim, PADDED_DIM=padded_dim
+            *(parts, log_sums, spec.sinks, output, spec.num_heads),
+            SHARES=shares,
+            DIM=spec.head_dim,
+            PADDED_DIM=padded_dim,
         )
         return output
 
 
-def block_tables(chunks: list[Chunk]) -> Tensor:
-    tables = torch.zeros(
-        len(chunks), max(len(c.sequence.blocks) for c in chunks), dtype=torch.int32
-    )
-    for row, chunk in zip(tables.numpy(), chunks, strict=True):
-        row[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
+def block_tables(chunks: list[Chunk], *, is_sliding: bool) -> Tensor:
+    lists = [chunk.sequence.block_table(is_sliding=is_sliding) for chunk in chunks]
+    tables = torch.zeros(len(lists), max(map(len, lists)), dtype=torch.int32)
+    for row, blocks in zip(tables.numpy(), lists, strict=True):
+        row[: len(blocks)] = blocks
     return tables
 
 
@@ -87,6 +93,8 @@ def _attend_share(
     num_slots,
     table_stride,
     WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
@@ -97,6 +105,8 @@ def _attend_share(
     sequence, kv_head, share = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     length = tl.load(lengths + sequence).to(tl.int32)
     first = tl.maximum(length - WINDOW, 0) if WINDOW else length * 0
+    if IS_CHUNKED:
+        first = (length - 1) // WINDOW * WINDOW
     span = tl.cdiv(length - first, tl.num_programs(2))
     start = first + share * span
     end = tl.minimum(start + span, length)
@@ -119,6 +129,8 @@ def _attend_share(
         key = tl.load(keys + offsets, mask=is_read, other=0.0)
         value = tl.load(values + offsets, mask=is_read, other=0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if SOFTCAP:  # Triton has no portable tanh.
+            scores = SOFTCAP * (1 - 2 / (1 + tl.exp(tl.minimum(2 * scores / SOFTCAP, 80.0))))
         scores = tl.where(is_seen[None, :], scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         decay, weights = tl.exp(best - new_best), tl.exp(scores - new_best[:, None])
@@ -136,12 +148,23 @@ def _attend_share(
 
 @triton.jit
 def _join_shares(
-    parts, log_sums, outputs, SHARES: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr
+    parts,
+    log_sums,
+    sinks,
+    outputs,
+    num_heads,
+    SHARES: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
 ):
     head = tl.program_id(0)
     rows, dims = head * SHARES + tl.arange(0, SHARES), tl.arange(0, PADDED_DIM)
     log_sum = tl.load(log_sums + rows)
-    weights = tl.exp(log_sum - tl.max(log_sum, 0))
+    best = tl.max(log_sum, 0)
+    weights = tl.exp(log_sum - best)
+    total = tl.sum(weights, 0)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head % num_heads).to(tl.float32) - best)
     part = tl.load(parts + rows[:, None] * DIM + dims[None, :], (dims < DIM)[None, :], other=0.0)
-    output = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
+    output = tl.sum(part * weights[:, None], 0) / total
     tl.store(outputs + head * DIM + dims, output.to(outputs.dtype.element_ty), mask=dims < DIM)
