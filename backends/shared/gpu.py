@@ -3,6 +3,7 @@
 install.sh runs this module, which prints the reason and fails if there is one.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 AMD_DEVICE = Path("/dev/kfd")
-NVIDIA_FIELDS = "name,driver_version,compute_cap,memory.free,memory.total"
 HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 OLDEST_DRIVERS = {"12": 525, "13": 580}
 """The oldest NVIDIA driver for each major version of CUDA."""
@@ -19,10 +19,10 @@ OLDEST_DRIVERS = {"12": 525, "13": 580}
 @dataclass(frozen=True, slots=True)
 class NvidiaGpu:
     name: str
-    driver: str
-    capability: str
     free_memory: str
     total_memory: str
+    driver: str
+    capability: str = "[N/A]"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,15 +37,15 @@ class TorchBuild:
 
 def find_nvidia_gpus() -> list[NvidiaGpu]:
     """List the GPUs, of which there are none without a driver. A broken driver raises `OSError`."""
-    command = ["nvidia-smi", f"--query-gpu={NVIDIA_FIELDS}", "--format=csv,noheader"]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+        lines = _ask_the_driver("name,memory.free,memory.total,driver_version")
     except FileNotFoundError:
         return []
-    except subprocess.SubprocessError as error:
-        raise OSError("nvidia-smi fails; run it to see why") from error
-    rows = (line.rsplit(", ", 4) for line in result.stdout.splitlines())
-    return [NvidiaGpu(*row) for row in rows if len(row) == 5]
+    rows = [row for line in lines if len(row := line.rsplit(", ", 3)) == 4]
+    with contextlib.suppress(OSError):  # An old driver does not know this field.
+        for row, capability in zip(rows, _ask_the_driver("compute_cap"), strict=False):
+            row.append(capability)
+    return [NvidiaGpu(*row) for row in rows]
 
 
 def explain_unusable_gpu(engine: str) -> str | None:
@@ -92,6 +92,15 @@ def explain_amd(build: TorchBuild, engine: str) -> str | None:
     else:
         cause = f"it was built without ROCm; give a ROCm build to ./install.sh {engine} --python"
     return f"torch {build.version} cannot use this machine's AMD GPU: {cause}"
+
+
+def _ask_the_driver(fields: str) -> list[str]:
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+    except subprocess.SubprocessError as error:
+        raise OSError("nvidia-smi fails; run it to see why") from error
+    return result.stdout.splitlines()
 
 
 def _read_torch_build() -> TorchBuild | None:

@@ -15,7 +15,7 @@ WORKING = CUDA_13 | {"sees_gpu": True, "oldest_capability": 7.5}
 
 
 def card(driver, capability):
-    return NvidiaGpu("Card", driver, capability, "1 MiB", "2 MiB")
+    return NvidiaGpu("Card", "1 MiB", "2 MiB", driver, capability)
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_an_amd_card():
 @pytest.fixture
 def unusable_gpu(tmp_path, monkeypatch):
     """nvidia-smi lists a card that torch cannot see, whatever this machine has."""
-    program = tmp_path / "nvidia-smi"
-    program.write_text("#!/bin/sh\necho 'RTX 4090, Ada, 470.1, 8.9, 100 MiB, 200 MiB'\n")
+    program, line = tmp_path / "nvidia-smi", "RTX 4090, Ada, 100 MiB, 200 MiB, 470.1"
+    program.write_text(f"#!/bin/sh\ncase $1 in *=compute_cap) echo 8.9 ;; *) echo '{line}' ;; esac")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     for name in gpu.HIDING_VARIABLES:
@@ -55,6 +55,7 @@ def unusable_gpu(tmp_path, monkeypatch):
 
 
 def test_a_gpu_hidden_on_purpose_is_no_problem(unusable_gpu, monkeypatch):
+    assert gpu.find_nvidia_gpus()[0].capability == "8.9"
     assert "cannot use this machine's RTX 4090, Ada" in gpu.explain_unusable_gpu("transformers")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert gpu.explain_unusable_gpu("transformers") is None
