@@ -94,6 +94,12 @@ def new_request(
     )
 
 
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """For the chat template. Most templates that can skip reasoning have a switch, not a level."""
+    variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+    return variables | ({"enable_thinking": False} if effort == "none" else {})
+
+
 def schema_constraint(schema: Any) -> Constraint:
     return Constraint("json_schema", msgspec.json.encode(schema).decode())
 

@@ -12,7 +12,7 @@ from ....common.pipeline.request import InlineMedia, Request
 from ..body import Int64
 from ..choices import ChoicesBody
 from ..content import ContentReader, Part, WireContent
-from ..generation import read_sampling
+from ..generation import effort_variables, read_sampling
 
 if TYPE_CHECKING:
     from ....common.pipeline.model import Model
@@ -67,7 +67,6 @@ def read_request(body: ChatBody, model: "Model") -> Request:
     if body.stream and body.prompt_logprobs is not None:
         raise InvalidRequest("a chat's chunks have no place for prompt_logprobs; turn off stream")
     messages, media = read_messages(body.messages)
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     sampling = read_sampling(
         body,
@@ -78,7 +77,7 @@ def read_request(body: ChatBody, model: "Model") -> Request:
     )
     return body.to_request(
         model,
-        prompt=Chat(messages, effort | body.chat_template_kwargs),
+        prompt=Chat(messages, effort_variables(body.reasoning_effort) | body.chat_template_kwargs),
         media=media,
         sampling=sampling,
         tools=read_tools(body.tools, "tools"),

@@ -13,7 +13,13 @@ from ....common.pipeline.request import InlineMedia, Request
 from ..body import Int64, convert
 from ..content import ContentReader, Part, WireContent
 from ..errors import ThreadNotFound
-from ..generation import GenerationBody, new_request, read_sampling, schema_constraint
+from ..generation import (
+    GenerationBody,
+    effort_variables,
+    new_request,
+    read_sampling,
+    schema_constraint,
+)
 
 if TYPE_CHECKING:
     from ....common.pipeline.model import Model
@@ -130,11 +136,9 @@ def _without_billing(system: str | list[dict[str, Any]]) -> WireContent:
 
 
 def _read_variables(body: MessagesBody) -> dict[str, Any]:
-    variables: dict[str, Any] = {}
+    variables = effort_variables(body.output_config.effort)
     if body.thinking:
         variables["enable_thinking"] = body.thinking.type != "disabled"
-    if body.output_config.effort:
-        variables["reasoning_effort"] = body.output_config.effort
     return variables | body.chat_template_kwargs
 
 

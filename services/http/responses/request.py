@@ -11,7 +11,14 @@ from ....common.constraints import Constraint
 from ....common.errors import InvalidRequest
 from ....common.pipeline.request import Request
 from ..body import Int64
-from ..generation import GenerationBody, any_object, new_request, read_sampling, schema_constraint
+from ..generation import (
+    GenerationBody,
+    any_object,
+    effort_variables,
+    new_request,
+    read_sampling,
+    schema_constraint,
+)
 from .items import ItemReader
 from .store import ResponseStore
 from .tools import Toolbox
@@ -107,14 +114,13 @@ def read_request(body: ResponsesBody, model: "Model", recalled: Recalled) -> Res
         messages.insert(0, Message("system", body.instructions))
 
     toolbox = Toolbox(body.tools, body.tool_choice)
-    effort = {"reasoning_effort": body.reasoning.effort} if body.reasoning.effort else {}
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
     logprobs = body.top_logprobs if wants_logprobs else None
     request = new_request(
         body,
         model,
         output_format=_read_format(body.text.format),
-        prompt=Chat(messages, effort | body.chat_template_kwargs),
+        prompt=Chat(messages, effort_variables(body.reasoning.effort) | body.chat_template_kwargs),
         media=media,
         sampling=read_sampling(body, model, max_tokens=body.max_output_tokens, logprobs=logprobs),
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,

@@ -92,6 +92,10 @@ def test_tools_formats_and_template_variables_arrive():
     assert request.prompt.variables == {"reasoning_effort": "low", "enable_thinking": False}
 
 
+def test_no_effort_turns_thinking_off():
+    assert read(reasoning_effort="none").prompt.variables["enable_thinking"] is False
+
+
 def test_media_keep_their_places():
     content = [
         {"type": "input_audio", "input_audio": {"data": "A", "format": "wav"}},
