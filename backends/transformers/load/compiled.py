@@ -13,7 +13,7 @@ from ....common.cache import cache_key, read_entry, write_entry
 from ....common.config.schema import ModelConfig
 from ....common.errors import LoadError
 from ..kernels.cpu.abi import PAGE, Format
-from ..kernels.cpu.decoder import Blueprint, Decoder, Weights, cache_bytes_per_token
+from ..kernels.cpu.decoder import Blueprint, Decoder, Weights, layer_bytes_per_token
 from ..kernels.cpu.library import Kernels, Unavailable, library_path, supported_variants
 from ..run.compiled import CompiledRunner
 from .arguments import Arguments, warn_unused
@@ -105,7 +105,7 @@ def load_compiled(config: ModelConfig, arguments: Arguments) -> tuple[CompiledRu
         config,
         _with_whole_pages(arguments),
         host_budget(config, arguments),
-        Footprint(per_token=cache_bytes_per_token(blueprint, cache_format)),
+        _footprint(blueprint, cache_format),
     )
     try:
         decoder = Decoder(
@@ -115,6 +115,7 @@ def load_compiled(config: ModelConfig, arguments: Arguments) -> tuple[CompiledRu
             cache_format=cache_format,
             num_blocks=capacity.num_blocks,
             block_size=capacity.block_size,
+            num_window_blocks=capacity.num_window_blocks,
         )
     except (OSError, OverflowError) as error:
         raise capacity.too_large_for("cpu") from error
@@ -125,6 +126,15 @@ def load_compiled(config: ModelConfig, arguments: Arguments) -> tuple[CompiledRu
         *(settings.quantization or DTYPE_NAMES[format or min(stored)], DTYPE_NAMES[cache_format]),
     )
     return CompiledRunner(decoder, dtype), capacity
+
+
+def _footprint(blueprint: Blueprint, cache_format: Format) -> Footprint:
+    per_layer, windows = layer_bytes_per_token(blueprint, cache_format), blueprint.windows
+    return Footprint(
+        per_token=windows.count(0) * per_layer,
+        per_window_token=(len(windows) - windows.count(0)) * per_layer,
+        window=max(windows),
+    )
 
 
 def _find_blueprint(folder: Path, kernels: Kernels, key: str) -> Blueprint:

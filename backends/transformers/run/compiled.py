@@ -26,10 +26,7 @@ class CompiledRunner(Runner):
         return [batch for batch in kinds if batch]
 
     def run(self, chunks: list[Chunk]) -> list[Array]:
-        spans = [
-            Span(c.start, len(c), c.num_outputs, c.sequence.blocks, c.sequence.is_long)
-            for c in chunks
-        ]
+        spans = [_span(chunk) for chunk in chunks]
         wants_logits = not chunks[0].is_pooled
         rows = self.decoder.step(self._embeddings(chunks), spans, wants_logits=wants_logits)
         ends = accumulate(chunk.num_outputs for chunk in chunks)
@@ -47,3 +44,8 @@ class CompiledRunner(Runner):
                 embeddings[row : row + len(given)] = given
             row += len(chunk)
         return embeddings
+
+
+def _span(chunk: Chunk) -> Span:
+    sequence, counts = chunk.sequence, (chunk.start, len(chunk), chunk.num_outputs)
+    return Span(*counts, sequence.blocks, sequence.is_long, sequence.window_blocks)

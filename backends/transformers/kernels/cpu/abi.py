@@ -53,6 +53,7 @@ class Model(Structure):
         *_fields(c_int32, "kv_format num_pages block_size"),
         *_fields(c_float, "norm_eps attention_scale attention_softcap residual_scale"),
         *_fields(c_float, "logit_scale logit_softcap"),
+        ("num_window_pages", c_int32),
     )
 
 
@@ -60,6 +61,7 @@ class Batch(Structure):
     _fields_ = (
         *_fields(c_void_p, "hidden rotations spans blocks output_rows states logits"),
         *_fields(c_int32, "num_rows num_spans num_outputs"),
+        ("window_blocks", c_void_p),
     )
 
 

@@ -81,12 +81,13 @@ class Span(NamedTuple):
     num_outputs: int
     blocks: list[int]
     is_long: bool = False
+    window_blocks: list[int] | None = None
+    """For the layers that have a window, if they do not use `blocks` too."""
 
 
-def cache_bytes_per_token(blueprint: Blueprint, format: Format) -> int:
+def layer_bytes_per_token(blueprint: Blueprint, format: Format) -> int:
     item = 4 if format == Format.F32 else 2
-    dims = blueprint.head_dim + _value_dim(blueprint)
-    return len(blueprint.windows) * blueprint.num_kv_heads * dims * item
+    return blueprint.num_kv_heads * (blueprint.head_dim + _value_dim(blueprint)) * item
 
 
 class Decoder:
@@ -99,18 +100,19 @@ class Decoder:
         cache_format: Format,
         num_blocks: int,
         block_size: int,
+        num_window_blocks: int | None = None,
     ) -> None:
         """`block_size` is a multiple of `abi.PAGE`."""
         self.kernels = kernels
         self.blueprint = blueprint
         self.weights = weights
         self.vocab_size, self.hidden_size = weights.head.shape
-        num_layers, num_slots = len(blueprint.windows), num_blocks * block_size
-        self._cache = _reserve(num_slots * cache_bytes_per_token(blueprint, cache_format))
-        layers = [
-            self._layer(index, cache)
-            for index, cache in enumerate(self._cache.reshape(num_layers, -1))
-        ]
+        num_layers, num_window_blocks = len(blueprint.windows), num_window_blocks or num_blocks
+        counts = [num_window_blocks if window else num_blocks for window in blueprint.windows]
+        block_bytes = block_size * layer_bytes_per_token(blueprint, cache_format)
+        self._cache = _reserve(sum(counts) * block_bytes)
+        caches = np.split(self._cache, np.cumsum(counts[:-1], dtype=int) * block_bytes)
+        layers = [self._layer(index, cache) for index, cache in enumerate(caches)]
         ropes = blueprint.ropes
         self._frequencies = np.array([[r.frequencies, r.long_frequencies] for r in ropes], "f4")
         self._rope_scales = np.array([rope.scale for rope in ropes], "f4").reshape(-1, 1, 1)
@@ -122,7 +124,8 @@ class Decoder:
             num_layers=num_layers,
             rotary_dim=2 * self._frequencies.shape[-1],
             kv_format=cache_format,
-            num_pages=num_slots // abi.PAGE,
+            num_pages=num_blocks * block_size // abi.PAGE,
+            num_window_pages=num_window_blocks * block_size // abi.PAGE,
             block_size=block_size,
             **{name: getattr(blueprint, name) for name in own},
         )
@@ -135,11 +138,14 @@ class Decoder:
         hidden = np.multiply(embeddings, self.blueprint.input_scale, dtype=np.float32, order="C")
         table: list[tuple[int, int, int, int]] = []
         blocks: list[int] = []
+        window_blocks: list[int] = []
         positions: list[int] = []
         output_rows: list[int] = []
         for span in spans:
             table.append((len(positions), span.num_tokens, span.position, len(blocks)))
-            blocks += span.blocks
+            count = -(-(span.position + span.num_tokens) // self._model.block_size)
+            blocks += span.blocks[:count]
+            window_blocks += (span.window_blocks or span.blocks)[:count]
             positions += range(span.position, span.position + span.num_tokens)
             output_rows += range(len(positions) - span.num_outputs, len(positions))
         states = np.empty((len(output_rows), self.hidden_size), np.float32)
@@ -147,7 +153,9 @@ class Decoder:
         indices = [np.array(each, np.int32) for each in (table, blocks, output_rows)]
         arrays = [hidden, self._rotations(positions, spans), *indices, states, logits]
         counts = len(positions), len(spans), len(output_rows)
-        self.kernels.step(self._model, abi.Batch(*map(address, arrays), *counts))
+        window_table = np.array(window_blocks, np.int32)
+        batch = abi.Batch(*map(address, arrays), *counts, address(window_table))
+        self.kernels.step(self._model, batch)
         return states if logits is None else logits
 
     def _rotations(self, positions: list[int], spans: Sequence[Span]) -> Array | None:

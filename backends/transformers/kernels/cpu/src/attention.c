@@ -38,6 +38,15 @@ static const Span *span_of(const Batch *batch, int row) {
     return span;
 }
 
+/* Layers with a window have pages and block tables of their own. */
+static int num_pages(const Attention *attention) {
+    return attention->layer->window ? attention->model->num_window_pages : attention->model->num_pages;
+}
+
+static const int32_t *table_of(const Attention *attention, const Span *span) {
+    return (attention->layer->window ? attention->batch->window_blocks : attention->batch->blocks) + span->first_block;
+}
+
 /* Stores `count` floats, `pitch` items apart. Those too large for float16 saturate. */
 static void store_items(Format format, void *cache, size_t index, int pitch, const float *from, int count) {
     for (int i = 0; i < count; i += LANES) {
@@ -55,8 +64,8 @@ void cache_row(const Attention *attention, int row) {
     const Span *span = span_of(attention->batch, row);
     const int dim = model->head_dim, position = span->position + row - span->first_row;
     const float *key = attention->qkv + ((size_t)row * (model->num_heads + 2 * model->num_kv_heads) + model->num_heads) * dim;
-    size_t page = page_of(model, attention->batch->blocks + span->first_block, position);
-    for (int head = 0; head < model->num_kv_heads; head++, key += dim, page += model->num_pages) {
+    size_t page = page_of(model, table_of(attention, span), position);
+    for (int head = 0; head < model->num_kv_heads; head++, key += dim, page += num_pages(attention)) {
         store_items(model->kv_format, attention->layer->keys, page * dim * PAGE + position % PAGE, PAGE, key, dim);
         store_items(model->kv_format, attention->layer->values, (page * PAGE + position % PAGE) * value_dim(model),
                     1, key + model->num_kv_heads * dim, dim);
@@ -170,8 +179,8 @@ static void attend_task(void *context, int index, int thread) {
     const int group = model->num_heads / model->num_kv_heads, dim = model->head_dim, window = attention->layer->window;
     const int kv_head = index / num_tiles(model, span), first = index % num_tiles(model, span) * TILE_QUERIES;
     const int height = MIN(TILE_QUERIES, span->num_rows * group - first);
-    const size_t offset = (size_t)kv_head * model->num_pages * PAGE * item_bytes(model->kv_format);
-    Tile tile = {.model = model, .blocks = attention->batch->blocks + span->first_block,
+    const size_t offset = (size_t)kv_head * num_pages(attention) * PAGE * item_bytes(model->kv_format);
+    Tile tile = {.model = model, .blocks = table_of(attention, span),
                  .keys = (char *)attention->layer->keys + offset * dim,
                  .values = (char *)attention->layer->values + offset * value_dim(model)};
     int begins[TILE_QUERIES] = {0}, ends[TILE_QUERIES] = {0};

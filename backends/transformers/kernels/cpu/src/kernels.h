@@ -50,6 +50,7 @@ typedef struct {
     int32_t num_layers, num_heads, num_kv_heads, head_dim, rotary_dim, activation;
     int32_t kv_format, num_pages, block_size;
     float norm_eps, attention_scale, attention_softcap, residual_scale, logit_scale, logit_softcap;
+    int32_t num_window_pages; /* Takes the place of num_pages in the layers that have a window. */
 } Model;
 
 /* Adjacent tokens of one sequence. `first_block` is where its table begins in Batch.blocks. */
@@ -66,6 +67,7 @@ typedef struct {
     float *states;              /* [output][hidden size]: receives the final hidden states. */
     float *logits;              /* [output][vocabulary], or null if only the states are wanted. */
     int32_t num_rows, num_spans, num_outputs;
+    const int32_t *window_blocks; /* As `blocks`, for layers with a window. They read none before it. */
 } Batch;
 
 /* Threads and scratch memory. One caller at a time may use it. */
