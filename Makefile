@@ -16,7 +16,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test coverage test-slow engine-envs test-engines test-clients check-vllm lint proto check-proto \
-	bench soak package
+	check-gpu bench soak package
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
@@ -56,6 +56,10 @@ test-clients: $(DEV) ## Run agent frameworks and lm-eval against a real model (n
 
 check-vllm: $(DEV) ## Check the adapter against the classes of the pinned official vLLM
 	$(WITH_UV) tests/backends/vllm/check-official.sh
+
+check-gpu: $(if $(PYTHON),,$(INSTALLED)) ## Check and time the embedded engine on a GPU (PYTHON=python3 installs nothing)
+	path=$$(mktemp -d) && trap 'rm -r "$$path"' EXIT && ln -s "$$PWD" "$$path/enginebay" && \
+		HF_HUB_OFFLINE=1 PYTHONPATH="$$path:$$PYTHONPATH" $(or $(PYTHON),$(BIN)/python) -m tests.check_gpu
 
 lint: $(DEV) ## Run ruff on all code and pyright on the source
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import argparse
 
 from . import sides
+from .architectures import architectures
 from .compare import Bench, console
 from .cpu import bandwidth, large, neighbours, small
 from .embedded import embedded, prefix, speculation
@@ -15,7 +16,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(small, large, bandwidth, neighbours, start, quality, quality_large),
-        *(embedded, speculation, prefix, vllm, sglang),
+        *(embedded, architectures, speculation, prefix, vllm, sglang),
         *(paced, flat_out, protocols, tensors, parser, growth),
     )
 }

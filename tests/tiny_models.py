@@ -118,6 +118,7 @@ ARCHITECTURES = {
     "bloom": COMMON | {"num_attention_heads": 4},
     "mamba": COMMON | {"state_size": 4},
     "falcon_mamba": COMMON | {"state_size": 4},
+    "jamba": DECODER | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
     "rwkv": COMMON | {"context_length": 512},
     "recurrent_gemma": DECODER | {"block_types": ["recurrent", "attention"]},
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},

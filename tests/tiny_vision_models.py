@@ -1,5 +1,6 @@
 """Tiny checkpoints of language models inside a vision wrapper, with their real processors."""
 
+import torch
 import transformers as hf
 
 from tests.tiny_models import (
@@ -23,12 +24,12 @@ SQUARE = {"image_size": 32, "patch_size": 8}
 GEMMA_TOKENS = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
 
 
-def build_vision_model(folder, model_type, **text_overrides):
+def build_vision_model(folder, model_type, *, dtype=torch.float32, **text_overrides):
     """Save a model of one of `WRAPPERS`. Its processor's `image_token` stands for an image."""
     processor, text, fields = WRAPPERS[model_type]()
     config = hf.AutoConfig.for_model(model_type, text_config=text | text_overrides, **fields)
     config.tie_word_embeddings = False
-    return save_model(folder, hf.AutoModelForImageTextToText, config, processor)
+    return save_model(folder, hf.AutoModelForImageTextToText, config, processor, dtype)
 
 
 def _tokenizer(*unnamed, **named):
@@ -110,6 +111,12 @@ def _qwen2_vl():
     return _qwen(hf.Qwen2VLProcessor, hf.Qwen2VLVideoProcessor, DECODER, vision)
 
 
+def _qwen2_5_vl():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": HIDDEN_SIZE}
+    vision["fullatt_block_indexes"] = [0]
+    return _qwen(hf.Qwen2_5_VLProcessor, hf.Qwen2VLVideoProcessor, DECODER, vision)
+
+
 def _qwen3(text, **vision):
     vision |= {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": HIDDEN_SIZE}
     vision["num_position_embeddings"] = 16
@@ -123,6 +130,7 @@ WRAPPERS = {
     "llama4": _llama4,
     "smolvlm": _smolvlm,
     "qwen2_vl": _qwen2_vl,
+    "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": lambda: _qwen3(DECODER | {"head_dim": 8}, deepstack_visual_indexes=[0]),
     "qwen3_5": lambda: _qwen3(ARCHITECTURES["qwen3_5_text"]),
 }

@@ -52,9 +52,10 @@ class EmbeddedEngine(Engine):
         runner, capacity = self.stepper.runner, assembly.capacity
         self._pooling = config.checkpoint.pooling
         self._grammars = MatcherFactory(config, runner.vocab_size)
+        features = TEXT_FEATURES | (runner.media.features if runner.media else frozenset())
         self.info = EngineInfo(
             version=metadata.version("transformers"),
-            features=TEXT_FEATURES | (runner.media.features if runner.media else frozenset()),
+            features=features if runner.takes_embeddings else features - {Feature.INPUT_EMBEDDINGS},
             context_length=capacity.context_length,
             vocab_size=runner.vocab_size,
             hidden_size=runner.hidden_size,

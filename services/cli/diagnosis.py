@@ -56,6 +56,10 @@ def diagnose_model(path: Path, engine: str, diagnosis: Diagnosis) -> None:
             _check_weights(config, is_local=Path(spec.model_file).is_dir())
         with _step(diagnosis):
             _check_engine_args(config)
+            if engine == "transformers" and config.checkpoint.task == "generate":
+                from ...backends.transformers.load.paths import expected_path
+
+                diagnosis.facts.append(("path", expected_path(config)))
 
 
 @contextlib.contextmanager

@@ -149,7 +149,7 @@ def _plan(
         num_tokens, num_seqs = step_size(config, arguments, is_gpu=True)
         context = wanted_context(config)
         num_tokens = min(num_tokens, context)
-        memory = _measure_gpu(model, partial(run_largest_step, trial_runner, num_tokens))
+        memory = _measure_gpu(model, partial(_run_largest_step, trial_runner, num_tokens))
         # Blocks are whole, and a window may lie across one more.
         slack = 3 * arguments.block_size
         one = footprint.of_sequence(context + slack, num_tokens + slack)
@@ -158,7 +158,7 @@ def _plan(
     return plan_capacity(config, arguments, budget, footprint)
 
 
-def run_largest_step(trial_runner: Callable[[int], TorchRunner], num_tokens: int) -> None:
+def _run_largest_step(trial_runner: Callable[[int], TorchRunner], num_tokens: int) -> None:
     runner, num_rows = trial_runner(num_tokens), min(num_tokens, MEASURED_ROWS)
     sampling = Sampling(temperature=1.0, top_p=0.9)
     sequence = Sequence([0] * num_tokens, sampling, blocks=[0], next_state=0)

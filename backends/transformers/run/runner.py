@@ -27,6 +27,7 @@ class Runner(ABC):
     """Whether sequences keep their state in the scheduler's memory, as the prefix cache needs."""
     takes_drafts = True
     """Whether computed tokens can be taken back, as speculation needs. Recurrent state cannot."""
+    takes_embeddings = True
     resumes_prompts = True
     """Whether the model takes several tokens at once on top of a cache. Some do not."""
     rope_switch: int | None = None

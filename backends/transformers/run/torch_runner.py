@@ -27,6 +27,9 @@ class TorchRunner(Runner):
         self.hidden_size = self.model.get_input_embeddings().weight.shape[1]
         self.adapter_names = adapters.names
         self.rope_switch = rope_switch(model)
+        # Gemma 4 also looks up each token's id in every layer, so embeddings alone are not enough.
+        text_config = model.config.get_text_config(decoder=True)
+        self.takes_embeddings = not getattr(text_config, "hidden_size_per_layer_input", 0)
 
     def to_numpy(self, rows: Tensor) -> NDArray[Any]:
         return rows.to("cpu", torch.float32, copy=True).numpy()

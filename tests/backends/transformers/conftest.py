@@ -1,13 +1,10 @@
+import contextlib
 import functools
-import tempfile
 
 import pytest
 import torch
-from msgspec.structs import replace
 
-from enginebay.backends import start_engine
-from enginebay.common.config.resolve import resolve
-from enginebay.common.config.schema import ModelSpec
+from tests.backends.transformers.helpers import running_engine
 from tests.tiny_models import build_text_model
 
 
@@ -23,17 +20,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-async def load(tmp_path):
+async def load():
     """Starts engines in this process, on the CPU, and closes them after the test."""
-    engines = []
+    async with contextlib.AsyncExitStack() as engines:
 
-    async def start(model, adapters=(), **engine_args):
-        engine_args = {"device": "cpu", "dtype": "float32"} | engine_args
-        spec = ModelSpec(model=model, adapters=adapters, engine_args=engine_args)
-        config = replace(resolve(spec, "transformers"), scratch_dir=tempfile.mkdtemp(dir=tmp_path))
-        engines.append(await start_engine(config))
-        return engines[-1]
+        async def start(model, adapters=(), **engine_args):
+            engine_args = {"device": "cpu", "dtype": "float32"} | engine_args
+            return await engines.enter_async_context(running_engine(model, adapters, **engine_args))
 
-    yield start
-    for engine in engines:
-        await engine.close()
+        yield start

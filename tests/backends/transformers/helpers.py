@@ -1,11 +1,19 @@
 """Requests to an engine, and transformers' own answers to compare them with."""
 
+import asyncio
+import contextlib
 import random
+import tempfile
+import time
 from dataclasses import dataclass
 
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
+from enginebay.backends import start_engine
+from enginebay.common.config.resolve import resolve
+from enginebay.common.config.schema import ModelSpec
 from enginebay.common.engine import GenerateRequest, Sampling
 
 
@@ -31,6 +39,18 @@ class Reply:
         return self.steps[-1].finish_reason
 
 
+@contextlib.asynccontextmanager
+async def running_engine(model, adapters=(), **engine_args):
+    """The embedded engine, in this process."""
+    spec = ModelSpec(model=model, adapters=adapters, engine_args=engine_args)
+    with tempfile.TemporaryDirectory() as scratch:
+        engine = await start_engine(replace(resolve(spec, "transformers"), scratch_dir=scratch))
+        try:
+            yield engine
+        finally:
+            await engine.close()
+
+
 def request(token_ids=(), max_tokens=12, **fields):
     """A greedy request, unless `fields`, of either struct, say otherwise."""
     own = {name: fields.pop(name) for name in GenerateRequest.__struct_fields__ if name in fields}
@@ -40,6 +60,14 @@ def request(token_ids=(), max_tokens=12, **fields):
 
 async def ask(engine, *args, **fields):
     return Reply([step async for step in engine.generate(request(*args, **fields))])
+
+
+async def tokens_per_second(engine, num_streams, num_tokens):
+    """With new prompts of 16 tokens, whose time counts."""
+    started = time.perf_counter()
+    prompts = [random_prompt(16, (started, index)) for index in range(num_streams)]
+    replies = await asyncio.gather(*(ask(engine, prompt, num_tokens) for prompt in prompts))
+    return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - started)
 
 
 def random_prompt(length, seed=0):

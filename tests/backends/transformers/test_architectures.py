@@ -10,8 +10,11 @@ from enginebay.backends.transformers.load import fused_layer
 from enginebay.backends.transformers.load.families import FAMILIES
 from enginebay.backends.transformers.load.fused_layer import FusedLayer
 from enginebay.backends.transformers.load.linears import CompiledLinear
+from enginebay.backends.transformers.load.paths import expected_path
 from enginebay.backends.transformers.run.compiled import CompiledRunner
 from enginebay.backends.transformers.run.paged import PagedRunner
+from enginebay.common.config.resolve import resolve
+from enginebay.common.config.schema import ModelSpec
 from enginebay.common.engine import Feature, PoolRequest
 from enginebay.common.errors import LoadError
 from tests.backends.transformers.helpers import (
@@ -27,9 +30,17 @@ from tests.checkpoints import GRANITE, SMOLLM, fetch
 from tests.tiny_models import ARCHITECTURES, build_text_model
 
 NUM_FUSED = {family.lower(): 2 for family in fused_layer.FAMILIES} | {"granite_h": 1}
-VARIANTS = {"qwen3_next", "nemotron_h", "falcon_h1", "glm4_moe_lite", "falcon_mamba", "rwkv"}
+VARIANTS = {
+    "qwen3_next",
+    "nemotron_h",
+    "falcon_h1",
+    "glm4_moe_lite",
+    "falcon_mamba",
+    "rwkv",
+    "jamba",
+}
 """Their kinds of layer are in other families too."""
-UNPAGED = {"bloom", "rwkv", "recurrent_gemma", "mamba", "falcon_mamba"}
+UNPAGED = {"bloom", "rwkv", "recurrent_gemma", "mamba", "falcon_mamba", "jamba"}
 
 
 def count_modules(engine, kind):
@@ -62,10 +73,25 @@ async def test_torch_path(load, tiny, model_type):
     folder = tiny(model_type, torch.bfloat16)
     kernels = "off" if model_type in FAMILIES else "auto"
     engine = await load(folder, max_num_batched_tokens=16, block_size=4, cpu_kernels=kernels)
+    spec = ModelSpec(model=folder, engine_args={"device": "cpu", "cpu_kernels": kernels})
+    foreseen = expected_path(resolve(spec, "transformers"))
+    assert foreseen.startswith("unpaged" if model_type in UNPAGED else "paged")
     assert isinstance(engine.stepper.runner, PagedRunner) == (model_type not in UNPAGED)
     assert count_modules(engine, FusedLayer) == NUM_FUSED.get(model_type, 0)
     assert bool(count_modules(engine, CompiledLinear)) == (kernels == "auto")
     await check_model(engine, folder)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+async def test_sliding_layers_keep_only_their_window(load, tiny, kernels):
+    """The budget holds 300 tokens in both layers, and far more if one of them slides."""
+    folder, per_layer = tiny("gemma3_text"), 2 * 4 * (8 + (16 if kernels == "auto" else 8))
+    sizes = {"kv_cache_memory_bytes": 300 * 2 * per_layer, "max_num_batched_tokens": 32}
+    engine = await load(folder, cpu_kernels=kernels, **sizes)
+    assert engine.info.context_length > 400
+    await check_greedy(
+        engine, reference_model(folder), [random_prompt(n) for n in (390, 60, 50)], 6
+    )
 
 
 async def check_model(engine, folder):

@@ -51,6 +51,8 @@ async def test_bad_input_embeddings_are_refused(load, tiny, rows):
         ("llama", ("o_proj", "lm_head")),
         ("gpt2", ("c_attn",)),
         ("gemma2", ("k_proj",)),
+        pytest.param("deepseek_v3", ("kv_b_proj",), marks=pytest.mark.long),
+        pytest.param("lfm2", ("in_proj", "q_proj"), marks=pytest.mark.long),
     ],
 )
 async def test_adapters_mix_in_one_batch(load, tiny, tmp_path, model_type, targets):

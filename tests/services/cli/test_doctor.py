@@ -54,6 +54,12 @@ def test_it_shows_what_a_config_resolves_to(config, examine):
     assert ["task", "generate"] in [line.split() for line in report.splitlines()]
 
 
+def test_it_says_which_path_a_model_takes_and_why(config, examine):
+    _, report = examine(config("engine_args: {device: cpu, cpu_kernels: off}"))
+    assert "paged and batched" in report
+    assert "It runs on torch because cpu_kernels is off" in report
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
