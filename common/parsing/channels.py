@@ -2,7 +2,7 @@
 
 import re
 
-from .answer import AnswerReader, Openers
+from .answer import AnswerReader, Openers, openers_of
 from .events import Content, Reasoning
 from .scanner import Machine, Reader, Scanner, markers
 from .sink import EventSink
@@ -22,7 +22,7 @@ class ChannelReader:
         self._tools = tools
         self._is_thinking = prompt.rstrip().endswith(channels.thinking.strip())
         self._answer: Machine | None = None
-        self._body_ends = markers(*channels.ends, channels.start)
+        self._body_ends = markers(*channels.ends, channels.start, channels.answer.strip())
         self.markers = markers(*self._body_ends.texts, *openers.after_failure)
 
     def plain_kind(self) -> type[Content] | type[Reasoning] | None:
@@ -41,7 +41,13 @@ class ChannelReader:
             if self._is_thinking:
                 yield from scanner.prose(self._body_ends, self._output.reasoning.write)
             else:
-                yield from self._read_answer(scanner)
+                # Where a call needs a header of its own, one in an answer is only quoted.
+                is_quoting = (
+                    header.endswith(self._channels.answer.strip()) and not self._channels.call_kinds
+                )
+                yield from self._read_answer(
+                    scanner, openers_of(()) if is_quoting else self._openers
+                )
             yield from scanner.accept(*self._channels.ends)
             self._is_thinking = False
 
@@ -60,10 +66,10 @@ class ChannelReader:
         scanner.rewind(body)
         return scanner.since(start)
 
-    def _read_answer(self, scanner: Scanner) -> Reader[None]:
+    def _read_answer(self, scanner: Scanner, openers: Openers) -> Reader[None]:
         # A scanner of its own keeps a broken call from reading on into the next message.
         def read_body(inner: Scanner) -> Reader[None]:
-            return AnswerReader(inner, self._output, self._openers, self._tools).answer((), ())
+            return AnswerReader(inner, self._output, openers, self._tools).answer((), ())
 
         self._answer = answer = Machine(read_body)
         end = yield from scanner.prose(self._body_ends, answer.feed)

@@ -300,7 +300,7 @@ TOOL_FORMATS = {
         ToolFormat("deepseek_v3", (_DEEPSEEK_V3, _DEEPSEEK_V31)),
         ToolFormat("deepseek_v31", (_DEEPSEEK_V31, _DEEPSEEK_V3)),
         ToolFormat("kimi_k2", (_KIMI,)),
-        ToolFormat("plamo3", (_PLAMO3,)),
+        ToolFormat("plamo3", (_PLAMO3,), ("<|plamo:tag|>",)),
         ToolFormat("functionary", (_FUNCTIONARY,)),
         ToolFormat("functionary_v32", _FUNCTIONARY_V32),
         # Tagged parameters with raw values.

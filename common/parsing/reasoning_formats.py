@@ -27,7 +27,9 @@ REASONING_FORMATS = {
         ReasoningFormat("mistral", (Block("[THINK]", ("[/THINK]",)), _THINK)),
         ReasoningFormat("seed", (_tag_block("seed:think"),)),
         ReasoningFormat("hy_v3", (_tag_block("think{suffix}"),)),
-        ReasoningFormat("gemma4", (Block("<|channel>thought", ("<channel|>",)),)),
+        ReasoningFormat(
+            "gemma4", tuple(Block(f"<|channel>{name}", ("<channel|>",)) for name in ("thought", ""))
+        ),
         ReasoningFormat("apertus", (Block("<|inner_prefix|>", ("<|inner_suffix|>",)),)),
         ReasoningFormat("kimi", (Block("◁think▷", ("◁/think▷",)),)),
         ReasoningFormat(

@@ -96,3 +96,13 @@ def test_every_parser_name_of_the_engines_is_known():
     reasoning = "ergo ernie55 inkling k2_horizon kimi_k3 minicpmv minimax_m3 musespark plamo3"
     assert all(choose_formats(None, tool_parser=name).tool for name in tools.split())
     assert all(choose_formats(None, reasoning_parser=name).reasoning for name in reasoning.split())
+
+
+def test_muse_quotes_a_call_in_an_answer_and_may_leave_a_message_unclosed():
+    quoted = '<atem:function_calls><atem:invoke name="clock"></atem:invoke></atem:function_calls>'
+    text = f" to=self<|message|>Hm. to=user<|message|>Write {quoted}"
+    assert parse(text, "muse", "muse") == Result(f"Write {quoted}", "Hm. ")
+
+
+def test_gemma_may_open_its_channel_without_naming_it():
+    assert parse("<|channel>Hm.<channel|>Yes.", None, "gemma4") == Result("Yes.", "Hm.")
