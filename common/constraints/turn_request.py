@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from ..parsing import Formats, ToolFormat
+from ..parsing.formats import GENERAL
 from ..parsing.syntax import for_prompt
 from .request import Constraint, Mode, ToolChoice
 from .schemas import check_nesting
@@ -69,6 +70,10 @@ def request_turn(
     if tool_format:
         tool_format = for_prompt(tool_format, prompt or "")
         check_nesting(list(offered.values()), "a tool's schema")
+    # Asked for calls in a syntax that it never learned, a model tries to go on with prose. The only
+    # way on that the grammar leaves is another call, so it would repeat calls until its limit.
+    is_untrained = tool_format is not None and tool_format.name == GENERAL
+    is_single = choice.mode == "named" or (choice.mode == "required" and is_untrained)
     return TurnRequest(
         Opening() if prompt is None else Opening.of(formats.reasoning, formats.tool, prompt),
         constraint,
@@ -76,7 +81,7 @@ def request_turn(
         json.dumps(offered if tool_format else {}),
         frozenset(binding),
         choice.mode,
-        parallel_calls and choice.mode != "named",
+        parallel_calls and not is_single,
     )
 
 

@@ -69,10 +69,9 @@ class TestText:
 
     @both_ways
     def test_a_model_with_no_tool_markup_makes_a_required_call(self, localai, stream):
-        turn = localai.chat(
-            "text", FORECAST, stream=stream, tools=[WEATHER], tool_choice="required"
-        )
-        assert turn.calls[0] == ("get_weather", {"city": "Oslo"})
+        fields = {"tools": [WEATHER], "tool_choice": "required", "max_tokens": 100}
+        turn = localai.chat("text", FORECAST, stream=stream, **fields)
+        assert turn.calls == [("get_weather", {"city": "Oslo"})]
         assert not turn.content.strip()
 
     def test_a_final_assistant_message_is_continued(self, localai):

@@ -90,7 +90,7 @@ def test_required_and_named(words, name):
         assert not words.accepts(lark, written(name, [("order", bad)]))
 
     two = written(name, [A_SAVE, AN_ORDER])
-    assert words.accepts(lark, two) == (name != "harmony")
+    assert words.accepts(lark, two) == (name not in ("harmony", "general"))
     single = compile_(prompt="", tools=tools, choice=REQUIRED, parallel_calls=False)
     assert not words.accepts(single, two)
     named = compile_(prompt="", tools=tools, choice=ToolChoice("named", "save"))
