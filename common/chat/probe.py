@@ -5,7 +5,6 @@ keeps the first under which the prompt shows everything that was sent.
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -71,7 +70,7 @@ def probe_sample(render: Render, traits: TemplateTraits) -> Sample:
         _attempt(render, [QUESTION, *turn], traits, [TOOL]).rpartition(QUESTION.text)[2]
         for turn in ([CALL, RESULT], [ANSWER, FOLLOW_UP])
     )
-    shared = os.path.commonprefix([call, answer])  # noqa: RUF071 (these are not paths)
+    shared = _shared_start(call, answer)
     if shared.rfind("<") > shared.rfind(">"):  # The two turns begin with different tags.
         shared = shared[: shared.rfind("<")]
     return Sample(shared, call[len(shared) :].partition(RESULT.text)[0], TOOL, ARGUMENTS)
@@ -181,6 +180,15 @@ class _Prober:
         texts = [message.text for message in messages]
         texts += ["probe-other" if call is SECOND_CALL else "probe-value" for call in calls]
         return all(text in prompt for text in texts)
+
+
+def _shared_start(text: str, other: str) -> str:
+    """The start of `text` that `other` has too, blank space aside."""
+    visible = (char for char in other if not char.isspace())
+    for index, char in enumerate(text):
+        if not char.isspace() and char != next(visible, None):
+            return text[:index].rstrip()
+    return text
 
 
 def _attempt(

@@ -20,7 +20,7 @@ _HARMONY = ("<|start|>assistant", "<|end|>", "<|channel|>final<|message|>", "<|c
 
 @cache
 def fragments(name, reasoning):
-    found = [*_COMMON, *"{}[](),:=\"'\\ \n", *(_HARMONY if name == "harmony" else ())]
+    found = [*_COMMON, "```", *"{}[](),:=\"'`\\ \n", *(_HARMONY if name == "harmony" else ())]
     for dialect in [dialect for owner, dialect in DIALECTS.values() if owner == name]:
         call = render(dialect, [_CALL])
         found += [call, *call.partition("Oslo")[::2], *call.partition("town")[::2]]

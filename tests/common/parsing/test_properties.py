@@ -123,6 +123,12 @@ def test_the_work_for_an_argument_is_linear(monkeypatch, name):
         ("glm", "<tool_call>f<arg_key>a</arg_key><arg_value>", "</arg_value> "),
         ("gemma4", "", '<|tool_call>call:f{a:<|"|>'),
         ("harmony", "", "<|channel|>"),
+        ("hermes", "", '` x <tool_call>{"name": "clock"}</tool_call> y '),
+        ("hermes", "", '```\nx\n<tool_call>{"name": "clock"}</tool_call>y\n```\n'),
+        ("hermes", "```\nx\n", '<tool_call>{"name": "f", "arguments": {"a": "'),
+        ("qwen3_xml", "<tool_call><function=save><parameter=text>", "\n<parameter=a>\n</function>"),
+        ("pythonic", "[save(text='", "it's "),
+        ("muse", "", "<|start|>assistant to=user<|message|>a"),
     ],
 )
 def test_the_work_for_a_model_stuck_in_a_loop_is_linear(monkeypatch, name, start, unit):
