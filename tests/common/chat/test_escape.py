@@ -23,7 +23,7 @@ def sentencepiece(is_legacy):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
     backend.add_special_tokens(["<s>", "</s>", "[INST]"])
-    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend))
+    return Tokenizer.of(PreTrainedTokenizerFast(tokenizer_object=backend))
 
 
 @pytest.mark.parametrize("is_legacy", [False, True])
