@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -12,6 +13,15 @@ os.environ["ENGINEBAY_CACHE_DIR"] = str(
     Path(__file__).parent.parent / ".pytest_cache" / "enginebay"
 )
 os.environ["ENGINEBAY_CACHE_BYTES"] = str(1 << 30)
+
+with contextlib.suppress(ImportError):  # vLLM's environment runs some tests, and lacks it.
+    from hypothesis import HealthCheck, settings
+
+    # No test may fail on time: coverage and a busy machine both slow them severalfold.
+    settings.register_profile(
+        "untimed", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow]
+    )
+    settings.load_profile("untimed")
 
 
 def pytest_addoption(parser):
