@@ -123,7 +123,9 @@ def test_a_thinking_budget_closes_the_thought_and_the_answer_keeps_its_grammar(l
     choices = {"structured_outputs": {"choice": ["C++", "St. Ives"]}, "min_tokens": 6}
     with connect(server) as client:
         free = client.completions.create(**fields, extra_body=budget)
-        bound = client.completions.create(**fields, extra_body=budget | choices)
+        bound = client.completions.create(
+            **fields | {"max_tokens": 30}, extra_body=budget | choices
+        )
     assert free.choices[0].text == reference.decode(closed + answer)
     assert free.usage.prompt_tokens == len(ids)
     assert bound.choices[0].text.removeprefix(reference.decode(closed)) in ("C++", "St. Ives")
