@@ -133,8 +133,8 @@ class MemoryBudget:
 
     def admit_body(self, num_bytes: int, *, is_read: bool) -> Reserving:
         """Also chooses the lane of the request's task."""
-        if num_bytes > LIGHT_BODY_BYTES:
-            use_lane(HEAVY_TEXT)
+        # Set either way, as a request can inherit the context of the last one on its connection.
+        use_lane(HEAVY_TEXT if num_bytes > LIGHT_BODY_BYTES else None)
         return self.bodies.reserve(BODY_COPIES * num_bytes, num_bytes if is_read else 0)
 
     def admit_values(self, num_values: int) -> Reserving:

@@ -32,7 +32,7 @@ class LaneExecutor(ThreadPoolExecutor):
         return (lane or super()).submit(fn, *args, **kwargs)
 
 
-def use_lane(lane: ThreadPoolExecutor) -> None:
+def use_lane(lane: ThreadPoolExecutor | None) -> None:
     _lane.set(lane)
 
 
