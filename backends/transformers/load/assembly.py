@@ -18,6 +18,7 @@ from .compiled import load_compiled, runs_on_cpu
 log = logging.getLogger(__name__)
 
 MAX_LOGIT_BYTES = 64 << 20
+MIN_IDLE_WINDOWS = 4
 CPU_DRAFT_TOKENS = 16
 """On a GPU the default is none, since a step with draft tokens cannot replay a CUDA graph."""
 
@@ -49,14 +50,17 @@ def assemble(config: ModelConfig, arguments: Arguments) -> Assembly:
 
 
 def _cache_manager(capacity: Capacity, *, caches_prefixes: bool) -> CacheManager:
-    def pool(size: int) -> BlockPool:
-        return BlockPool(size, math.ceil(size * capacity.idle_share) if caches_prefixes else 0)
+    def pool(size: int, min_idle: int = 0) -> BlockPool:
+        share = capacity.idle_share if caches_prefixes else 0
+        return BlockPool(size, max(math.ceil(size * share), min_idle) if share else 0)
 
+    # A cached prefix is of use only with the whole of its last window.
+    idle_windows = MIN_IDLE_WINDOWS * math.ceil(capacity.window / capacity.block_size)
     num_states = capacity.num_states
     return CacheManager(
         capacity.block_size,
         pool(capacity.num_blocks),
-        sliding=pool(capacity.num_window_blocks) if capacity.window else None,
+        sliding=pool(capacity.num_window_blocks, idle_windows) if capacity.window else None,
         window=capacity.window,
         states=BlockPool(num_states, num_states // 2) if num_states else None,
     )

@@ -35,7 +35,10 @@ def rewrite_layers(model: PreTrainedModel, undo: ExitStack, *, has_adapters: boo
             changes = {"forward": partial(_rotate_by_length, module.forward, switch)}
         own = vars(module)
         for name, value in changes.items():
-            undo.callback(*((own.__setitem__, name, own[name]) if name in own else (own.pop, name)))
+            if name in own:
+                undo.callback(own.update, {name: own[name]})
+            else:
+                undo.callback(own.pop, name)
             own[name] = value
 
 

@@ -153,6 +153,8 @@ def _plan(
         # Blocks are whole, and a window may lie across one more.
         slack = 3 * arguments.block_size
         one = footprint.of_sequence(context + slack, num_tokens + slack)
+        if footprint.per_state or footprint.per_sequence:
+            one *= 2  # States may take half of the budget.
         num_bytes = gpu_budget(memory, one, num_seqs * one, config.settings.gpu_memory_utilization)
     budget = Budget(num_bytes, is_committed=True, is_gpu=True)
     return plan_capacity(config, arguments, budget, footprint)

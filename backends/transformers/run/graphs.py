@@ -65,7 +65,7 @@ class DecodeGraphs:
             kind: self._inputs.new_full(shape, cache.spare_blocks[kind], dtype=torch.int32)
             for kind in cache.kinds
         }
-        self._logits: Tensor | None = None
+        self._logits = torch.empty(0)
         self._replays: dict[int, Forward] = {}
         failures: dict[int, str] = {}
         # Largest first, so that the others fit in the memory that it leaves.
@@ -94,7 +94,6 @@ class DecodeGraphs:
             fixed[:count, : tables.shape[1]].copy_(tables)
             fixed[count:size, 0] = self._cache.spare_blocks[kind]
         self._replays[size]()
-        assert self._logits is not None
         return self._logits[:count].clone()
 
     def _column(self, chunk: Chunk) -> list[int]:
@@ -121,7 +120,7 @@ class DecodeGraphs:
         with attending(batch):
             inputs = {"input_ids": token_ids[None], "position_ids": positions[None]}
             logits = self._runner.model(**inputs, use_cache=False).logits[0]
-        if self._logits is None:  # A capture's first run is not recorded.
+        if not len(self._logits):  # A capture's first run is not recorded.
             self._logits = logits.new_empty(self._inputs.shape[1], logits.shape[1])
         self._logits[:size] = logits
 

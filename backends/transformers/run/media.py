@@ -88,7 +88,9 @@ class MediaProcessor:
         return self._placeholder("image") or ""
 
     def _run_processor(self, text: str, media: Sequence[Media]) -> dict[str, Any]:
-        items = {kind: [item for item in media if item.modality == kind] for kind in FEATURES}
+        items: dict[Modality, list[Media]] = {
+            kind: [item for item in media if item.modality == kind] for kind in FEATURES
+        }
         try:
             with self._lock:
                 return dict(self._processor(text=[text], **self._arguments(items)))

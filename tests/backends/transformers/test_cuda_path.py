@@ -1,10 +1,12 @@
 """The CUDA path's logic, on a CPU: Triton's interpreter runs the kernel, and replay is a rerun."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from enginebay.backends.transformers.load import torch_path
 from enginebay.backends.transformers.run.chunk_reader import ChunkReader
 from enginebay.backends.transformers.run.kv_cache import KVCache, LayerSpec
 from enginebay.backends.transformers.schedule.sequence import Chunk, Sequence
@@ -91,3 +93,22 @@ async def test_a_failed_capture_costs_only_its_bucket(load, tiny, kernel, caplog
     assert "without CUDA graphs for batches of 1, " in caplog.text
     assert engine.stepper.runner.graphs.sizes == left
     assert (await ask(engine, [1, 2], 3)).token_ids == greedy(reference_model(tiny()), [1, 2], 3)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "lfm2", "bloom"])
+async def test_a_measured_step_sizes_the_cache(load, tiny, monkeypatch, model_type):
+    """The step is real. What the GPU says of its memory is not."""
+    plan = torch_path._plan
+
+    def plan_for_gpu(config, arguments, model, *rest):
+        like = SimpleNamespace(config=model.config, device=torch.device("cuda"))
+        return plan(config, arguments, like, *rest)
+
+    monkeypatch.setattr(torch_path, "_plan", plan_for_gpu)
+    readings = {"memory_allocated": 1000, "max_memory_allocated": 1 << 20}
+    readings |= {"mem_get_info": (1 << 30, 2 << 30), "reset_peak_memory_stats": None}
+    for name, value in readings.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
+    engine = await load(tiny(model_type), cpu_kernels="off", max_model_len=100)
+    assert engine.info.context_length == 100
+    assert engine.info.memory["kv_cache"] < 300 * 512
