@@ -51,6 +51,9 @@ def check_eligible(config: ModelConfig) -> None:
     hf_config, quantization = config.checkpoint.hf_config, config.settings.quantization
     if (model_type := hf_config.get("model_type")) not in FAMILIES:
         raise Unavailable(f"the compiled step does not cover {model_type} models")
+    layer_types = set(hf_config.get("layer_types") or ())
+    if layer_types & {"mamba", "linear_attention"} or hf_config.get("num_local_experts"):
+        raise Unavailable("the compiled step does not cover recurrent layers or experts")
     if config.adapters:
         raise Unavailable("it has LoRA adapters")
     if "quantization_config" in hf_config:

@@ -96,10 +96,12 @@ async def test_sliding_layers_keep_only_their_window(load, tiny, kernels):
 
 async def check_model(engine, folder):
     model = reference_model(folder)
-    preempt_once(engine, after_tokens=9)
+    # A model that keeps state in its layers runs one sequence at a time, so none is preempted.
+    if is_shared := engine.stepper.scheduler.limits.max_num_seqs > 1:
+        preempt_once(engine, after_tokens=9)
     prompts = [random_prompt(n) for n in (45, 1, 26)]
     answers = await check_greedy(engine, model, prompts, 12)
-    assert engine.stepper.scheduler.num_preemptions > 0
+    assert bool(engine.stepper.scheduler.num_preemptions) == is_shared
 
     next_turn = prompts[0] + answers[0] + [5, 6]
     reply = await ask(engine, next_turn, 4)
