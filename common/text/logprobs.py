@@ -1,12 +1,14 @@
 """Log-probabilities in the JSON form that OpenAI's chat API and LocalAI share."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ..engine import TokenLogprob
 from ..pipeline.request import Output
-from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # A server imports this module at its start, and tokenizers only at a load.
+    from .tokenizer import Tokenizer
 
 FLOOR = -9999.0
 """Stands for minus infinity and NaN, which JSON cannot hold."""
@@ -22,12 +24,12 @@ def spoken_logprobs(output: Output) -> list[TokenLogprob]:
     return logprobs[:-1] if isinstance(output.matched_stop, int) else logprobs
 
 
-def encode_logprobs(entries: list[TokenLogprob], tokenizer: Tokenizer) -> list[msgspec.Raw]:
+def encode_logprobs(entries: list[TokenLogprob], tokenizer: "Tokenizer") -> list[msgspec.Raw]:
     """Each as JSON at once, which takes a sixth of the memory that its dictionaries do."""
     return [msgspec.Raw(msgspec.json.encode(describe_logprob(e, tokenizer))) for e in entries]
 
 
-def describe_logprob(entry: TokenLogprob, tokenizer: Tokenizer) -> dict[str, Any]:
+def describe_logprob(entry: TokenLogprob, tokenizer: "Tokenizer") -> dict[str, Any]:
     alternatives = [_describe_token(id, logprob, tokenizer) for id, logprob in entry.top]
     return _describe_token(entry.token_id, entry.logprob, tokenizer) | {
         "top_logprobs": alternatives
@@ -35,7 +37,7 @@ def describe_logprob(entry: TokenLogprob, tokenizer: Tokenizer) -> dict[str, Any
 
 
 def describe_prompt_logprobs(
-    entries: list[TokenLogprob], tokenizer: Tokenizer
+    entries: list[TokenLogprob], tokenizer: "Tokenizer"
 ) -> list[dict[int, Any] | None]:
     """vLLM's form: None for the first token, then for each position its candidates by id.
 
@@ -53,7 +55,7 @@ def describe_prompt_logprobs(
     return positions
 
 
-def _describe_token(token_id: int, logprob: float, tokenizer: Tokenizer) -> dict[str, Any]:
+def _describe_token(token_id: int, logprob: float, tokenizer: "Tokenizer") -> dict[str, Any]:
     return {
         "id": token_id,
         "token": tokenizer.token_text(token_id),
