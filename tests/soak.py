@@ -28,6 +28,8 @@ from tests.heavy import YES_OR_NO, optional_letters
 WARM_UP = 0.2
 STORM = 0.3
 MAX_GROWTH = 0.05
+# The client can keep a connection open after a cancelled call. A leak grows with the requests.
+SLACK = {"descriptors": 3}
 MAX_STORM_GROWTH_BYTES = 60e6
 # The real engine gets a cache of just one context, so it preempts often and a lost block shows.
 CONTEXT = 1024
@@ -233,7 +235,7 @@ def measure_without_leaks(server, http, before):
     deadline = time.monotonic() + 30  # Connections take a moment to close.
     while True:
         after, memory = measure(server, http)
-        if all(after[name] <= before[name] for name in before):
+        if all(after[name] <= before[name] + SLACK.get(name, 0) for name in before):
             assert after["requests_waiting"] == after["requests_running"] == 0
             return after, memory
         assert time.monotonic() < deadline, (before, after)
