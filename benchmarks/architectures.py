@@ -30,7 +30,8 @@ SIZES = {
     **{"mamba_num_heads": 16, "mamba_head_dim": 64, "ssm_state_size": 64, "chunk_size": 64},
     **{"vocab_size": 8192, "vocab_size_per_layer_input": 8192, "initializer_range": 0.02},
 }
-"""They replace those of the tests' tiny models."""
+"""They replace those of the tests' tiny models. Those have at most four experts in a layer; with
+many more, a batch reads more of them than one stream does, and gains less."""
 DEPTH = 4
 """How many times a tiny model's layers are repeated."""
 
@@ -49,10 +50,12 @@ def architectures(bench: Bench) -> None:
 def _build(folder: str, name: str) -> str:
     # These import torch, which the other benchmarks' driver does without.
     import torch
+    import transformers
 
     from tests.tiny_models import ARCHITECTURES, build_text_model
     from tests.tiny_vision_models import WRAPPERS, build_vision_model
 
+    transformers.logging.disable_progress_bar()
     is_wrapped = name in WRAPPED_MODELS
     fields = _enlarged(WRAPPERS[name]()[1] if is_wrapped else ARCHITECTURES[name])
     build = build_vision_model if is_wrapped else build_text_model
