@@ -21,24 +21,23 @@ from . import sides
 from .compare import Bench, console
 from .cpu import LARGE
 
-NUM_PASSAGES = 12
 PASSAGE_TOKENS = 256
 
 
 def quality(bench: Bench) -> None:
     """KL divergence from float32, and perplexity, on Python's own language reference."""
-    _measure(sides.SMOLLM)
+    _measure(sides.SMOLLM, num_passages=40)
 
 
 def quality_large(bench: Bench) -> None:
     """The same on SmolLM2-1.7B."""
-    _measure(LARGE)
+    _measure(LARGE, num_passages=4)
 
 
-def _measure(model: str) -> None:
+def _measure(model: str, num_passages: int) -> None:
     tokenizer = Tokenizer.load(resolve(ModelSpec(model=model), "transformers").tokenizer_path)
     texts = map(tokenizer.encode, sorted(set(topics.values())))
-    passages = [ids[:PASSAGE_TOKENS] for ids in texts if len(ids) >= PASSAGE_TOKENS][:NUM_PASSAGES]
+    passages = [ids[:PASSAGE_TOKENS] for ids in texts if len(ids) >= PASSAGE_TOKENS][:num_passages]
     exact = _decoder(model, dtype="float32")
     expected = list(_logprobs(exact, passages))
     decoders: dict[str, Callable[[], Decoder]] = {
@@ -48,7 +47,7 @@ def _measure(model: str) -> None:
         "int4": lambda: _decoder(model, quantization="int4"),
         "rounded as Q4_0": lambda: _rounded(exact, "Q4_0"),
     }
-    table = Table("", "KL divergence", "Perplexity", title=model)
+    table = Table("", "KL divergence", "Perplexity", title=f"{model}, {len(passages)} passages")
     table.add_row("float32", "", f"{_perplexity(expected, passages):.3f}")
     for name, make in decoders.items():
         actual = list(_logprobs(make(), passages))

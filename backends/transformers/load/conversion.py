@@ -28,8 +28,12 @@ def convert_weights(
     kernels: Kernels, blueprint: Blueprint, weights: Weights, format: Format, key: str
 ) -> Weights:
     layout = _Layout(kernels, weights.projections, format)
-    stored = read_entry(key)
-    if stored is None or len(stored) != layout.num_bytes:
+
+    def read_whole() -> mmap.mmap | None:
+        entry = read_entry(key)
+        return entry if entry and len(entry) == layout.num_bytes else None
+
+    if (stored := read_whole()) is None:
         log.info("converting the weights to %s, which later loads will reuse", format.name.lower())
         stored = mmap.mmap(-1, layout.num_bytes, mmap.MAP_PRIVATE)
         is_quantized = format >= Format.INT8
@@ -37,7 +41,7 @@ def convert_weights(
         for source, target in zip(sources, layout.view(stored), strict=True):
             _convert(kernels, source, target)
         write_entry(key, memoryview(stored))
-        stored = read_entry(key) or stored
+        stored = read_whole() or stored  # The file's pages can be shared, and dropped.
     return replace(weights, projections=list(layout.view(stored)))
 
 
