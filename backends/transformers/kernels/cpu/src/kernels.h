@@ -37,10 +37,10 @@ typedef struct {
     Norm mlp_norm, mlp_output_norm; /* Without mlp_norm, the MLP reads the attention's input. */
     Matrix qkv[3], output;
     Matrix gate_up[2], down; /* An MLP without a gate has its one matrix first, and none second. */
-    void *keys;            /* [kv head][page][head_dim][PAGE] */
-    void *values;          /* [kv head][page][PAGE][head_dim, rounded up to 16] */
-    int32_t window;        /* How many positions a token sees, itself included; 0 is all. */
-    int32_t rope;          /* An index into Batch.rotations, or -1 for no RoPE. */
+    void *keys;              /* [kv head][page][head_dim][PAGE] */
+    void *values;            /* [kv head][page][PAGE][head_dim, rounded up to 16] */
+    int32_t window;          /* How many positions a token sees, itself included; 0 is all. */
+    int32_t rope;            /* An index into Batch.rotations, or -1 for no RoPE. */
 } Layer;
 
 typedef struct {
@@ -59,7 +59,7 @@ typedef struct {
 } Span;
 
 typedef struct {
-    float *hidden;          /* [row][hidden size]: the input embeddings. The step overwrites them. */
+    float *hidden; /* [row][hidden size]: the input embeddings. The step overwrites them. */
     const float *rotations; /* [rope][row][rotary_dim]: the cosines, then the sines. */
     const Span *spans;
     const int32_t *blocks;
@@ -67,7 +67,8 @@ typedef struct {
     float *states;              /* [output][hidden size]: receives the final hidden states. */
     float *logits;              /* [output][vocabulary], or null if only the states are wanted. */
     int32_t num_rows, num_spans, num_outputs;
-    const int32_t *window_blocks; /* As `blocks`, for layers with a window. They read none before it. */
+    const int32_t
+        *window_blocks; /* As `blocks`, for layers with a window. They read none before it. */
 } Batch;
 
 /* Threads and scratch memory. One caller at a time may use it. */
@@ -85,7 +86,8 @@ EXPORT void pool_destroy(Pool *pool);
 
 /* These two return false if they cannot allocate their scratch memory. */
 EXPORT bool step(Pool *pool, const Model *model, const Batch *batch);
-EXPORT bool linear(Pool *pool, const Matrix *matrix, const float *input, int num_rows, float *output);
+EXPORT bool linear(Pool *pool, const Matrix *matrix, const float *input, int num_rows,
+                   float *output);
 
 /* Fills `target.weights`, which holds quantized_size() bytes, from a matrix of floats. */
 EXPORT void quantize(Pool *pool, const Matrix *source, const Matrix *target);

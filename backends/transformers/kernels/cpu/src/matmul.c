@@ -1,7 +1,8 @@
 /* Divides a matrix product among the threads. */
 #include "matmul.h"
 
-/* Panels are whole units of 2 strips. A wide one reuses the input more; narrow ones share out evenly. */
+/* Panels are whole units of 2 strips. A wide one reuses the input more; narrow ones share out
+ * evenly. */
 enum { PANEL_UNIT = 2 * STRIP, PANELS_PER_THREAD = 8 };
 
 typedef struct {
@@ -48,7 +49,8 @@ void multiply(Pool *pool, const Matrix *matrices, int count, Operand operand, fl
     int units = product.stride / PANEL_UNIT / (PANELS_PER_THREAD * pool_size(pool));
     product.panel_width = MAX(1, MIN(units, MAX_PANEL_WIDTH / PANEL_UNIT)) * PANEL_UNIT;
     int num_panels = 0;
-    for (int i = 0; i < count; i++) num_panels += CEIL_DIV(matrices[i].num_outputs, product.panel_width);
+    for (int i = 0; i < count; i++)
+        num_panels += CEIL_DIV(matrices[i].num_outputs, product.panel_width);
     pool_run(pool, multiply_panel, &product, num_panels);
 }
 
@@ -60,7 +62,8 @@ typedef struct {
 
 static void arrange_task(void *context, int row, int thread) {
     const Rows *rows = context;
-    arrange_row(rows->matrix, rows->operand, row, rows->input + (size_t)row * rows->matrix->num_inputs);
+    arrange_row(rows->matrix, rows->operand, row,
+                rows->input + (size_t)row * rows->matrix->num_inputs);
 }
 
 bool linear(Pool *pool, const Matrix *matrix, const float *input, int num_rows, float *output) {

@@ -36,14 +36,18 @@ enum { FLOAT_TILE_ROWS = NUM_REGISTERS == 32 ? 6 : 3, INT_TILE_ROWS = LANES == 1
 enum { LINE = 64, STREAM_AHEAD = 512 };
 
 /* Calls `function(height, ...)` with the height as a constant, so that its loops unroll. */
-#define HEIGHT_CASE(n, limit, function, ...) \
-    case n: if (n <= limit) function(MIN(n, limit), __VA_ARGS__); break;
+#define HEIGHT_CASE(n, limit, function, ...)                  \
+    case n:                                                   \
+        if (n <= limit) function(MIN(n, limit), __VA_ARGS__); \
+        break;
+// clang-format off
 #define WITH_HEIGHT(height, ...) \
     switch (height) { \
         HEIGHT_CASE(1, __VA_ARGS__) HEIGHT_CASE(2, __VA_ARGS__) HEIGHT_CASE(3, __VA_ARGS__) \
         HEIGHT_CASE(4, __VA_ARGS__) HEIGHT_CASE(5, __VA_ARGS__) HEIGHT_CASE(6, __VA_ARGS__) \
         HEIGHT_CASE(7, __VA_ARGS__) HEIGHT_CASE(8, __VA_ARGS__) \
     }
+// clang-format on
 
 void arrange_floats(const Matrix *matrix, Operand operand, int row, const float *input);
 void arrange_ints(const Matrix *matrix, Operand operand, int row, const float *input);
@@ -57,7 +61,13 @@ void multiply_ints(const Panel *panel);
  * The parts lie in eight planes, [strip % 2][part][strip / 2][group], so that reading the blocks in
  * order makes eight streams. Then come the float16 scales, [strip / 2][group][strip % 2][output].
  * Zeros pad the inputs to a whole group, and the outputs to an even number of strips. */
-enum { STRIP = 16, GROUP = 32, NUM_PARTS = 4, PART_INPUTS = GROUP / NUM_PARTS, SCALE_BYTES = 2 * STRIP };
+enum {
+    STRIP = 16,
+    GROUP = 32,
+    NUM_PARTS = 4,
+    PART_INPUTS = GROUP / NUM_PARTS,
+    SCALE_BYTES = 2 * STRIP
+};
 
 typedef struct {
     char *part, *scales; /* The block's first part, and its scales. */
@@ -72,10 +82,13 @@ INLINE size_t num_block_pairs(const Matrix *matrix) {
 }
 
 /* An odd number of lines, which keeps the streams in different sets of the cache. */
-INLINE size_t plane_bytes(const Matrix *matrix) { return num_block_pairs(matrix) * part_bytes(matrix->format) | LINE; }
+INLINE size_t plane_bytes(const Matrix *matrix) {
+    return num_block_pairs(matrix) * part_bytes(matrix->format) | LINE;
+}
 
 INLINE Block find_block(const Matrix *matrix, size_t strip, int group) {
-    size_t plane = plane_bytes(matrix), pair = strip / 2 * CEIL_DIV(matrix->num_inputs, GROUP) + group;
+    size_t plane = plane_bytes(matrix),
+           pair = strip / 2 * CEIL_DIV(matrix->num_inputs, GROUP) + group;
     char *start = (char *)matrix->weights;
     return (Block){start + strip % 2 * NUM_PARTS * plane + pair * part_bytes(matrix->format),
                    start + 2 * NUM_PARTS * plane + (2 * pair + strip % 2) * SCALE_BYTES, plane};

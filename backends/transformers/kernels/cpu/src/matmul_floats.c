@@ -29,7 +29,8 @@ INLINE Bits round_to_bf16(Floats v) {
 void arrange_floats(const Matrix *matrix, Operand operand, int row, const float *input) {
     int size = matrix->num_inputs, first = row - row % FLOAT_TILE_ROWS;
     int height = MIN(FLOAT_TILE_ROWS, operand.num_rows - first);
-    float *to = (float *)operand.data + (size_t)first * ROUND_UP(size, STRIDE) + (row - first) * STRIDE;
+    float *to =
+        (float *)operand.data + (size_t)first * ROUND_UP(size, STRIDE) + (row - first) * STRIDE;
     for (int i = 0; i < size; i += STRIDE, to += height * STRIDE) {
         float items[STRIDE];
         store(items, load_up_to(input + i, size - i));
@@ -62,21 +63,21 @@ INLINE Floats accumulate(Format format, Floats weights, Floats input, Floats sum
 INLINE void add_stride(int height, int width, Format format, Sums sums, const char *const weights[],
                        size_t offset, const float *input) {
     const int num_halves = format == BF16_DOT ? 1 : 2;
-    UNROLL for (int half = 0; half < num_halves; half++) {
+    FOR_UNROLLED (half, num_halves) {
         /* Keeps the compiler from holding both halves at once, for which registers are too few. */
         __asm__ volatile("" ::: "memory");
         Floats held[WIDE_TILE_OUTPUTS];
         if (height < width) { /* Whichever side is smaller stays in registers. */
-            UNROLL for (int r = 0; r < height; r++) held[r] = load(input + r * STRIDE + half * LANES);
-            UNROLL for (int j = 0; j < width; j++) {
+            FOR_UNROLLED (r, height) held[r] = load(input + r * STRIDE + half * LANES);
+            FOR_UNROLLED (j, width) {
                 Floats w = load_weights(format, weights[j] + offset, half);
-                UNROLL for (int r = 0; r < height; r++) sums[r][j] = accumulate(format, w, held[r], sums[r][j]);
+                FOR_UNROLLED (r, height) sums[r][j] = accumulate(format, w, held[r], sums[r][j]);
             }
         } else {
-            UNROLL for (int j = 0; j < width; j++) held[j] = load_weights(format, weights[j] + offset, half);
-            UNROLL for (int r = 0; r < height; r++) {
+            FOR_UNROLLED (j, width) held[j] = load_weights(format, weights[j] + offset, half);
+            FOR_UNROLLED (r, height) {
                 Floats x = load(input + r * STRIDE + half * LANES);
-                UNROLL for (int j = 0; j < width; j++) sums[r][j] = accumulate(format, held[j], x, sums[r][j]);
+                FOR_UNROLLED (j, width) sums[r][j] = accumulate(format, held[j], x, sums[r][j]);
             }
         }
     }
@@ -89,15 +90,18 @@ typedef struct {
 } Ahead;
 
 /* The lanes of `height` rows times `width` outputs, over `count` inputs. */
-INLINE void multiply_segment(int height, int width, Format format, Sums sums, const char *const weights[],
-                             const float *input, int count, Ahead ahead) {
+INLINE void multiply_segment(int height, int width, Format format, Sums sums,
+                             const char *const weights[], const float *input, int count,
+                             Ahead ahead) {
     const size_t step = STRIDE * item_bytes(format), end = count / STRIDE * step;
-    UNROLL for (int r = 0; r < height; r++)
-        UNROLL for (int j = 0; j < width; j++) sums[r][j] = splat(0);
+    FOR_UNROLLED (r, height)
+        FOR_UNROLLED (j, width) sums[r][j] = splat(0);
     for (size_t offset = 0; offset < end; offset += step, input += height * STRIDE) {
         UNROLL for (size_t line = 0; line < step; line += LINE) {
-            if (ahead.near) UNROLL for (int j = 0; j < width; j++) prefetch(weights[j] + offset + line + ahead.near);
-            if (ahead.far) UNROLL for (int j = 0; j < width; j++) prefetch_far(weights[j] + offset + line + ahead.far);
+            if (ahead.near)
+                FOR_UNROLLED (j, width) prefetch(weights[j] + offset + line + ahead.near);
+            if (ahead.far)
+                FOR_UNROLLED (j, width) prefetch_far(weights[j] + offset + line + ahead.far);
         }
         if (ahead.next_input) prefetch_far(ahead.next_input + offset);
         add_stride(height, width, format, sums, weights, offset, input);
@@ -105,8 +109,9 @@ INLINE void multiply_segment(int height, int width, Format format, Sums sums, co
     if (count % STRIDE) { /* From a padded copy, since the weights may end with their file. */
         float copies[WIDE_TILE_OUTPUTS][STRIDE] = {0};
         const char *tails[WIDE_TILE_OUTPUTS];
-        UNROLL for (int j = 0; j < width; j++) {
-            for (size_t i = 0; i < count % STRIDE * item_bytes(format); i++) ((volatile char *)copies[j])[i] = weights[j][end + i];
+        FOR_UNROLLED (j, width) {
+            for (size_t i = 0; i < count % STRIDE * item_bytes(format); i++)
+                ((volatile char *)copies[j])[i] = weights[j][end + i];
             tails[j] = (char *)copies[j];
         }
         add_stride(height, width, format, sums, tails, 0, input);
@@ -114,55 +119,67 @@ INLINE void multiply_segment(int height, int width, Format format, Sums sums, co
 }
 
 static int segment_length(const Matrix *matrix) {
-    return ROUND_UP(CEIL_DIV(matrix->num_inputs, CEIL_DIV(matrix->num_inputs, MAX_SEGMENT)), STRIDE);
+    return ROUND_UP(CEIL_DIV(matrix->num_inputs, CEIL_DIV(matrix->num_inputs, MAX_SEGMENT)),
+                    STRIDE);
 }
 
-/* One band. The matrix is cut into `width` slabs, each a stream, and the panel is its share of each. */
+/* One band. The matrix is cut into `width` slabs, each a stream, and the panel is its share of
+ * each. */
 INLINE void stream(int height, Format format, const Panel *panel) {
     const Matrix *matrix = panel->matrix;
-    const int width = height <= WIDE_TILE_ROWS ? WIDE_TILE_OUTPUTS : TILE_OUTPUTS, size = matrix->num_inputs;
+    const int width = height <= WIDE_TILE_ROWS ? WIDE_TILE_OUTPUTS : TILE_OUTPUTS,
+              size = matrix->num_inputs;
     const int slab = CEIL_DIV(matrix->num_outputs, width), segment = segment_length(matrix);
     for (int index = panel->begin / width; index < CEIL_DIV(panel->end, width); index++) {
         float totals[FLOAT_TILE_ROWS][WIDE_TILE_OUTPUTS] = {0};
         for (int first = 0; first < size; first += segment) {
             const char *weights[WIDE_TILE_OUTPUTS];
-            UNROLL for (int j = 0; j < width; j++) {
+            FOR_UNROLLED (j, width) {
                 size_t output = MIN(index + j * slab, matrix->num_outputs - 1);
                 weights[j] = (char *)matrix->weights + (output * size + first) * item_bytes(format);
             }
             Sums sums;
-            multiply_segment(height, width, format, sums, weights, (float *)panel->operand.data + first * height,
+            multiply_segment(height, width, format, sums, weights,
+                             (float *)panel->operand.data + first * height,
                              MIN(segment, size - first), (Ahead){.near = STREAM_AHEAD});
-            UNROLL for (int r = 0; r < height; r++)
+            FOR_UNROLLED (r, height)
                 UNROLL for (int j = 0; j < width; j += 4)
-                    add_quad(totals[r] + j, sum4(sums[r][j], sums[r][j + 1], sums[r][j + 2], sums[r][j + 3]));
+                    add_quad(totals[r] + j,
+                             sum4(sums[r][j], sums[r][j + 1], sums[r][j + 2], sums[r][j + 3]));
         }
-        for (int j = 0, output = index; j < width && output < matrix->num_outputs; j++, output += slab)
+        for (int j = 0, output = index; j < width && output < matrix->num_outputs;
+             j++, output += slab)
             for (int r = 0; r < height; r++)
-                panel->output[r * panel->stride + output] = totals[r][j] + (matrix->bias ? matrix->bias[output] : 0);
+                panel->output[r * panel->stride + output] =
+                    totals[r][j] + (matrix->bias ? matrix->bias[output] : 0);
     }
 }
 
 /* One of several bands, over one segment. Its input stays in the L1 cache while the panel's weights
  * pass by, and the bands take turns to prefetch the next segment, or else the next panel. */
-INLINE void multiply_band(int height, Format format, const Panel *panel, int band, int first, Totals totals) {
+INLINE void multiply_band(int height, Format format, const Panel *panel, int band, int first,
+                          Totals totals) {
     const Matrix *matrix = panel->matrix;
-    const int count = MIN(segment_length(matrix), matrix->num_inputs - first), num_outputs = panel->end - panel->begin;
+    const int count = MIN(segment_length(matrix), matrix->num_inputs - first),
+              num_outputs = panel->end - panel->begin;
     const int num_bands = CEIL_DIV(panel->operand.num_rows, FLOAT_TILE_ROWS);
     const size_t item = item_bytes(format), row_bytes = matrix->num_inputs * item;
     const size_t band_floats = FLOAT_TILE_ROWS * ROUND_UP(matrix->num_inputs, STRIDE);
-    const size_t far = first + count < matrix->num_inputs ? count * item : num_outputs * row_bytes - first * item;
+    const size_t far =
+        first + count < matrix->num_inputs ? count * item : num_outputs * row_bytes - first * item;
     const float *input = (float *)panel->operand.data + band * band_floats + first * height;
     const char *start = (char *)matrix->weights + panel->begin * row_bytes + first * item;
     Ahead ahead = {.next_input = (char *)(input + band_floats)};
     for (int output = 0, turn = band; output < num_outputs; output += TILE_OUTPUTS) {
         const char *weights[TILE_OUTPUTS];
-        UNROLL for (int j = 0; j < TILE_OUTPUTS; j++) weights[j] = start + MIN(output + j, num_outputs - 1) * row_bytes;
+        FOR_UNROLLED (j, TILE_OUTPUTS)
+            weights[j] = start + MIN(output + j, num_outputs - 1) * row_bytes;
         ahead.far = turn ? 0 : far;
         turn = turn ? turn - 1 : num_bands - 1;
         Sums sums;
         multiply_segment(height, TILE_OUTPUTS, format, sums, weights, input, count, ahead);
-        UNROLL for (int r = 0; r < height; r++) add_quad(totals[r] + output, sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+        FOR_UNROLLED (r, height)
+            add_quad(totals[r] + output, sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
         ahead.next_input += count * item;
     }
 }
@@ -174,19 +191,25 @@ INLINE void multiply_in(Format format, const Panel *panel) {
         WITH_HEIGHT(num_rows, FLOAT_TILE_ROWS, stream, format, panel)
         return;
     }
-    for (int first = 0, segment = segment_length(matrix); first < matrix->num_inputs; first += segment)
+    for (int first = 0, segment = segment_length(matrix); first < matrix->num_inputs;
+         first += segment)
         for (int band = 0, row = 0; row < num_rows; band++, row += FLOAT_TILE_ROWS) {
             const int height = MIN(FLOAT_TILE_ROWS, num_rows - row);
-            const float *bias = matrix->bias && first + segment >= matrix->num_inputs ? matrix->bias + panel->begin : NULL;
+            const float *bias = matrix->bias && first + segment >= matrix->num_inputs
+                                    ? matrix->bias + panel->begin
+                                    : NULL;
             float *output = panel->output + row * panel->stride + panel->begin;
             Totals totals = {0};
             for (int r = 0; r < height; r++)
-                for (int i = 0; i < width; i += LANES) __builtin_prefetch(output + r * panel->stride + i, 1);
-            for (int r = 0; first && r < height; r++) memcpy(totals[r], output + r * panel->stride, width * sizeof(float));
+                for (int i = 0; i < width; i += LANES)
+                    __builtin_prefetch(output + r * panel->stride + i, 1);
+            for (int r = 0; first && r < height; r++)
+                memcpy(totals[r], output + r * panel->stride, width * sizeof(float));
             WITH_HEIGHT(height, FLOAT_TILE_ROWS, multiply_band, format, panel, band, first, totals)
             for (int r = 0; r < height; r++)
                 for (int i = 0; i < width; i += LANES) {
-                    Floats total = load(totals[r] + i) + (bias ? load_up_to(bias + i, width - i) : splat(0));
+                    Floats total =
+                        load(totals[r] + i) + (bias ? load_up_to(bias + i, width - i) : splat(0));
                     store_up_to(output + r * panel->stride + i, total, width - i);
                 }
         }

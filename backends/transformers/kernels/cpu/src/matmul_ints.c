@@ -30,7 +30,9 @@ typedef struct {
     size_t groups_ahead; /* If not 0, the blocks this much further on are prefetched for later. */
 } Tile;
 
-INLINE size_t group_bytes(Format format) { return format == INT8 ? sizeof(Group16) : sizeof(Group8); }
+INLINE size_t group_bytes(Format format) {
+    return format == INT8 ? sizeof(Group16) : sizeof(Group8);
+}
 
 static char *band_start(const Matrix *matrix, Operand operand, size_t row) {
     size_t row_bytes = CEIL_DIV(matrix->num_inputs, GROUP) * group_bytes(matrix->format);
@@ -39,7 +41,8 @@ static char *band_start(const Matrix *matrix, Operand operand, size_t row) {
 
 INLINE Floats scaled_input(const Matrix *matrix, const float *input, int i) {
     Floats x = load_up_to(input + i, matrix->num_inputs - i);
-    return matrix->input_scale ? x * load_up_to(matrix->input_scale + i, matrix->num_inputs - i) : x;
+    return matrix->input_scale ? x * load_up_to(matrix->input_scale + i, matrix->num_inputs - i)
+                               : x;
 }
 
 /* The scale at which the largest of these inputs is `limit`; NaN if one is not finite. */
@@ -55,10 +58,12 @@ INLINE float scale_for(const Matrix *matrix, const float *input, int begin, int 
 
 void arrange_ints(const Matrix *matrix, Operand operand, int row, const float *input) {
     int size = matrix->num_inputs, first = row - row % INT_TILE_ROWS;
-    size_t unit = group_bytes(matrix->format), pitch = MIN(INT_TILE_ROWS, operand.num_rows - first) * unit;
+    size_t unit = group_bytes(matrix->format),
+           pitch = MIN(INT_TILE_ROWS, operand.num_rows - first) * unit;
     char *to = band_start(matrix, operand, first) + (row - first) * unit;
     if (matrix->format == INT8) {
-        float scale = ((float *)operand.data)[row] = scale_for(matrix, input, 0, size, INT16_MAX - 1);
+        float scale = ((float *)operand.data)[row] =
+            scale_for(matrix, input, 0, size, INT16_MAX - 1);
         for (int begin = 0; begin < size; begin += GROUP, to += pitch)
             for (int i = 0; i < GROUP; i += LANES) {
                 Ints values = to_nearest(scaled_input(matrix, input, begin + i) * (1 / scale));
@@ -83,73 +88,78 @@ void arrange_ints(const Matrix *matrix, Operand operand, int row, const float *i
 
 /* Where vector `v` of a tile finds its outputs' items in a part. Each has `size` bytes. */
 INLINE const char *items(Block block, int part, int v, int size) {
-    return block.part + (v * LANES / STRIP * NUM_PARTS + part) * block.plane_bytes + v * LANES % STRIP * size;
+    return block.part + (v * LANES / STRIP * NUM_PARTS + part) * block.plane_bytes +
+           v * LANES % STRIP * size;
 }
 
-INLINE void prefetch_blocks(Format format, Block block, size_t groups_ahead, void (*fetch)(const void *)) {
-    UNROLL for (int plane = 0; plane < TILE_OUTPUTS / STRIP * NUM_PARTS; plane++)
-        UNROLL for (size_t line = 0; line < part_bytes(format); line += LINE)
-            fetch(block.part + plane * block.plane_bytes + groups_ahead * part_bytes(format) + line);
+INLINE void prefetch_blocks(Format format, Block block, size_t groups_ahead,
+                            void (*fetch)(const void *)) {
+    FOR_UNROLLED (plane, TILE_OUTPUTS / STRIP * NUM_PARTS)
+        UNROLL for (size_t line = 0; line < part_bytes(format); line += LINE) fetch(
+            block.part + plane * block.plane_bytes + groups_ahead * part_bytes(format) + line);
     fetch(block.scales + groups_ahead * 2 * SCALE_BYTES);
 }
 
 INLINE void dot_int8(int height, Ints dots[][TILE_VECTORS], Block block, const Group16 *input) {
-    UNROLL for (int r = 0; r < height; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = (Ints){0};
+    FOR_UNROLLED (r, height)
+        FOR_UNROLLED (v, TILE_VECTORS) dots[r][v] = (Ints){0};
     _Pragma("GCC unroll 1") for (int part = 0; part < NUM_PARTS; part++)
         UNROLL for (int i = 0; i < PART_INPUTS; i += 2) {
-            Ints w[TILE_VECTORS];
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = load_int8_pairs(items(block, part, v, 2) + i * STRIP);
-            UNROLL for (int r = 0; r < height; r++) {
-                Ints x = splat_bytes(input[r].values + part * PART_INPUTS + i);
-                UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = dot_pairs(dots[r][v], w[v], x);
-            }
+        Ints w[TILE_VECTORS];
+        FOR_UNROLLED (v, TILE_VECTORS) w[v] = load_int8_pairs(items(block, part, v, 2) + i * STRIP);
+        FOR_UNROLLED (r, height) {
+            Ints x = splat_bytes(input[r].values + part * PART_INPUTS + i);
+            FOR_UNROLLED (v, TILE_VECTORS) dots[r][v] = dot_pairs(dots[r][v], w[v], x);
         }
+    }
 }
 
 INLINE void dot_int4(int height, Ints dots[][TILE_VECTORS], Block block, const Group8 *input) {
-    UNROLL for (int r = 0; r < height; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = quads_begin(splat_bytes(&input[r].offset));
+    FOR_UNROLLED (r, height)
+        FOR_UNROLLED (v, TILE_VECTORS) dots[r][v] = quads_begin(splat_bytes(&input[r].offset));
     UNROLL for (int i = 0; i < GROUP; i += 4) {
         Ints w[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        FOR_UNROLLED (v, TILE_VECTORS) {
             Bits both = (Bits)load(items(block, i / PART_INPUTS, v, 4));
             w[v] = (Ints)(both >> i % PART_INPUTS & 0x0F0F0F0F);
         }
-        UNROLL for (int r = 0; r < height; r++) {
+        FOR_UNROLLED (r, height) {
             Ints x = splat_bytes(input[r].values + i);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = dot_quads(dots[r][v], w[v], x);
+            FOR_UNROLLED (v, TILE_VECTORS) dots[r][v] = dot_quads(dots[r][v], w[v], x);
         }
     }
-    UNROLL for (int r = 0; r < height; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = quads_end(dots[r][v], splat_bytes(&input[r].offset));
+    FOR_UNROLLED (r, height)
+        FOR_UNROLLED (v, TILE_VECTORS)
+            dots[r][v] = quads_end(dots[r][v], splat_bytes(&input[r].offset));
 }
 
 INLINE void multiply_tile(int height, Format format, const Tile *tile) {
     Block block = tile->first;
     const char *input = tile->input;
     Floats sums[INT_TILE_ROWS][TILE_VECTORS];
-    UNROLL for (int r = 0; r < height; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = splat(0);
+    FOR_UNROLLED (r, height)
+        FOR_UNROLLED (v, TILE_VECTORS) sums[r][v] = splat(0);
     for (int group = 0; group < tile->num_groups; group++) {
         prefetch_blocks(format, block, STREAM_AHEAD / part_bytes(format), prefetch);
         if (tile->groups_ahead) prefetch_blocks(format, block, tile->groups_ahead, prefetch_far);
         Ints dots[INT_TILE_ROWS][TILE_VECTORS];
         if (format == INT8) dot_int8(height, dots, block, (Group16 *)input);
         else dot_int4(height, dots, block, (Group8 *)input);
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        FOR_UNROLLED (v, TILE_VECTORS) {
             Floats scales = load_f16(block.scales + 2 * v * LANES);
-            UNROLL for (int r = 0; r < height; r++) {
+            FOR_UNROLLED (r, height) {
                 Floats both = format == INT8 ? scales : scales * ((Group8 *)input)[r].scale;
                 sums[r][v] = mul_add(to_floats(dots[r][v]), both, sums[r][v]);
             }
         }
-        block.part += part_bytes(format), block.scales += 2 * SCALE_BYTES, input += height * group_bytes(format);
+        block.part += part_bytes(format), block.scales += 2 * SCALE_BYTES,
+            input += height * group_bytes(format);
     }
     float totals[INT_TILE_ROWS][TILE_OUTPUTS];
-    UNROLL for (int r = 0; r < height; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-            store(totals[r] + v * LANES, format == INT8 ? sums[r][v] * tile->row_scales[r] : sums[r][v]);
+    FOR_UNROLLED (r, height)
+        FOR_UNROLLED (v, TILE_VECTORS)
+            store(totals[r] + v * LANES,
+                  format == INT8 ? sums[r][v] * tile->row_scales[r] : sums[r][v]);
     for (int r = 0; r < height; r++)
         for (int i = 0, left = tile->num_outputs; i < TILE_OUTPUTS; i += LANES, left -= LANES) {
             Floats bias = tile->bias ? load_up_to(tile->bias + i, left) : splat(0);
@@ -167,11 +177,13 @@ void multiply_ints(const Panel *panel) {
     const int num_rows = panel->operand.num_rows, num_bands = CEIL_DIV(num_rows, INT_TILE_ROWS);
     Tile tile = {.num_groups = CEIL_DIV(matrix->num_inputs, GROUP), .stride = panel->stride};
     /* The bands of rows, if there are several, take turns to prefetch the next panel. */
-    const size_t ahead = num_bands > 1 ? (panel->end - panel->begin) / (2 * STRIP) * tile.num_groups : 0;
+    const size_t ahead =
+        num_bands > 1 ? (panel->end - panel->begin) / (2 * STRIP) * tile.num_groups : 0;
     for (int band = 0, row = 0; band < num_bands; band++, row += INT_TILE_ROWS) {
         tile.input = band_start(matrix, panel->operand, row);
         tile.row_scales = (float *)panel->operand.data + row;
-        for (int output = panel->begin, index = 0; output < panel->end; output += TILE_OUTPUTS, index++) {
+        for (int output = panel->begin, index = 0; output < panel->end;
+             output += TILE_OUTPUTS, index++) {
             tile.first = find_block(matrix, output / STRIP, 0);
             tile.bias = matrix->bias ? matrix->bias + output : NULL;
             tile.num_outputs = panel->end - output;

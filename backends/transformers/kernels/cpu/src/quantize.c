@@ -18,9 +18,10 @@ static void read_weights(const Matrix *matrix, size_t index, int count, float to
     for (int i = 0; i < GROUP; i += LANES) {
         Shorts halves;
         memcpy(&halves, from + 2 * i, sizeof halves);
-        store(to + i, matrix->format == F32   ? load(from + 4 * i)
-                      : matrix->format == F16 ? load_f16(&halves)
-                                              : (Floats)(__builtin_convertvector(halves, Bits) << 16));
+        store(to + i, matrix->format == F32 ? load(from + 4 * i)
+                      : matrix->format == F16
+                          ? load_f16(&halves)
+                          : (Floats)(__builtin_convertvector(halves, Bits) << 16));
     }
 }
 
@@ -33,7 +34,8 @@ INLINE Floats round_to_f16(Floats v) {
 INLINE Floats inverse(Floats scale) { return choose(scale == 0, splat(0), 1 / scale); }
 
 INLINE Floats levels(Floats weights, Floats inverse_scale, float limit) {
-    return to_floats(to_nearest(larger(splat(-limit), smaller(splat(limit - 1), weights * inverse_scale))));
+    return to_floats(
+        to_nearest(larger(splat(-limit), smaller(splat(limit - 1), weights * inverse_scale))));
 }
 
 /* Each lane is one output. The weight of greatest size goes near the lowest level, -limit. */
@@ -44,7 +46,8 @@ static Floats best_scale(const Floats weights[GROUP], const float importance[GRO
         poison += weights[i] * 0;
     }
     for (int trial = -4; trial <= 4; trial++) {
-        Floats scale = round_to_f16(extreme / -(limit + (limit > 8 ? trial * 0.5f - 1.5f : trial * 0.25f)));
+        Floats scale =
+            round_to_f16(extreme / -(limit + (limit > 8 ? trial * 0.5f - 1.5f : trial * 0.25f)));
         Floats inverse_scale = inverse(scale), error = splat(0);
         for (int i = 0; i < GROUP; i++) {
             Floats miss = mul_add(levels(weights[i], inverse_scale, limit), scale, -weights[i]);
@@ -80,19 +83,23 @@ static void quantize_block(const Matrix *source, const Matrix *target, int strip
     for (int lane = 0; lane < STRIP; lane += LANES) {
         float rows[LANES][GROUP] = {0};
         for (int j = 0; j < MIN(LANES, source->num_outputs - first_output - lane); j++)
-            read_weights(source, (size_t)(first_output + lane + j) * source->num_inputs + first_input, num_inputs, rows[j]);
+            read_weights(source,
+                         (size_t)(first_output + lane + j) * source->num_inputs + first_input,
+                         num_inputs, rows[j]);
         Floats weights[GROUP];
         for (int i = 0; i < GROUP; i++) {
             Floats column;
-            UNROLL for (int j = 0; j < LANES; j++) column[j] = rows[j][i];
+            FOR_UNROLLED (j, LANES) column[j] = rows[j][i];
             weights[i] = column * factors[i];
         }
         Floats scale = best_scale(weights, importance, limit), inverse_scale = inverse(scale);
         store_f16(block.scales + 2 * lane, scale);
         Bits values[GROUP];
-        for (int i = 0; i < GROUP; i++) values[i] = (Bits)to_nearest(levels(weights[i], inverse_scale, limit));
+        for (int i = 0; i < GROUP; i++)
+            values[i] = (Bits)to_nearest(levels(weights[i], inverse_scale, limit));
         for (int part = 0; part < NUM_PARTS; part++)
-            pack(target->format, values + part * PART_INPUTS, lane, block.part + part * block.plane_bytes);
+            pack(target->format, values + part * PART_INPUTS, lane,
+                 block.part + part * block.plane_bytes);
     }
 }
 
@@ -103,7 +110,8 @@ static void quantize_strip(void *context, int strip, int thread) {
 }
 
 void quantize(Pool *pool, const Matrix *source, const Matrix *target) {
-    pool_run(pool, quantize_strip, &(Conversion){source, target}, 2 * CEIL_DIV(source->num_outputs, 2 * STRIP));
+    pool_run(pool, quantize_strip, &(Conversion){source, target},
+             2 * CEIL_DIV(source->num_outputs, 2 * STRIP));
 }
 
 size_t quantized_size(const Matrix *matrix) {

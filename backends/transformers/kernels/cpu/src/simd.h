@@ -1,5 +1,6 @@
 /* The few vector operations that the kernels need, on AVX2, AVX-512 and NEON. Arithmetic uses the
- * compiler's vector extensions, so only what those cannot express is written per instruction set. */
+ * compiler's vector extensions, so only what those cannot express is written per instruction set.
+ */
 #pragma once
 
 #include <math.h>
@@ -29,6 +30,7 @@ typedef __m256i Native;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define FOR_UNROLLED(i, count) UNROLL for (int i = 0; i < count; i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -92,7 +94,9 @@ INLINE HalfNative load_half_width(const void *from) {
 }
 
 INLINE Floats load_f16(const void *from) { return X86(cvtph_ps)(load_half_width(from)); }
-INLINE Ints load_int8_pairs(const void *from) { return (Ints)X86(cvtepi8_epi16)(load_half_width(from)); }
+INLINE Ints load_int8_pairs(const void *from) {
+    return (Ints)X86(cvtepi8_epi16)(load_half_width(from));
+}
 
 INLINE void store_f16(void *to, Floats v) {
     HalfNative halves = X86(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT);
@@ -216,7 +220,7 @@ INLINE Floats exponential(Floats x) {
     r = mul_add(to_floats(n), splat(2.12194440e-4f), r);
     const float terms[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     Floats series = splat(1 / 5040.f);
-    UNROLL for (int i = 0; i < 7; i++) series = mul_add(series, r, splat(terms[i]));
+    FOR_UNROLLED (i, 7) series = mul_add(series, r, splat(terms[i]));
     return choose(is_tiny, splat(0), series * (Floats)((Bits)(n + 127) << 23));
 }
 

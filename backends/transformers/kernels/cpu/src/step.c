@@ -44,7 +44,8 @@ static float *add_update(const Step *s, Norm norm, size_t row) {
 
 static void before_qkv(void *context, int row, int thread) {
     const Step *s = context;
-    float *normed = s->normed + (size_t)row * s->size, *hidden = s->batch->hidden + (size_t)row * s->size;
+    float *normed = s->normed + (size_t)row * s->size,
+          *hidden = s->batch->hidden + (size_t)row * s->size;
     if (s->layer > s->model->layers) add_update(s, s->layer[-1].mlp_output_norm, row);
     normalize(s->layer->attention_norm, s->model->norm_eps, hidden, normed, s->size);
     arrange_row(s->layer->qkv, s->operand, row, normed);
@@ -67,7 +68,8 @@ static void before_attention(void *context, int row, int thread) {
         Norm norm = i < model->num_heads ? s->layer->q_norm : s->layer->k_norm;
         if (norm.weight) normalize(norm, model->norm_eps, head, head, dim);
         if (rope < 0) continue;
-        rotate(head, s->batch->rotations + ((size_t)rope * s->batch->num_rows + row) * model->rotary_dim,
+        rotate(head,
+               s->batch->rotations + ((size_t)rope * s->batch->num_rows + row) * model->rotary_dim,
                model->rotary_dim / 2);
     }
     cache_row(&s->attention, row);
@@ -81,8 +83,10 @@ static void before_output(void *context, int row, int thread) {
 
 static void before_mlp(void *context, int row, int thread) {
     const Step *s = context;
-    float *normed = s->normed + (size_t)row * s->size, *hidden = add_update(s, s->layer->attention_output_norm, row);
-    if (s->layer->mlp_norm.weight) normalize(s->layer->mlp_norm, s->model->norm_eps, hidden, normed, s->size);
+    float *normed = s->normed + (size_t)row * s->size,
+          *hidden = add_update(s, s->layer->attention_output_norm, row);
+    if (s->layer->mlp_norm.weight)
+        normalize(s->layer->mlp_norm, s->model->norm_eps, hidden, normed, s->size);
     arrange_row(s->layer->gate_up, s->operand, row, normed);
 }
 
@@ -106,7 +110,8 @@ static void before_down(void *context, int row, int thread) {
 static void before_head(void *context, int row, int thread) {
     const Step *s = context;
     float *state = s->batch->states + (size_t)row * s->size;
-    normalize(s->model->final_norm, s->model->norm_eps, add_update(s, s->layer->mlp_output_norm, row), state, s->size);
+    normalize(s->model->final_norm, s->model->norm_eps,
+              add_update(s, s->layer->mlp_output_norm, row), state, s->size);
     arrange_row(&s->model->head, s->operand, row, state);
 }
 
@@ -116,14 +121,17 @@ static void after_head(void *context, int row, int thread) {
     float *logits = s->batch->logits + (size_t)row * size;
     for (int i = 0; i < size; i += LANES) {
         Floats x = load_up_to(logits + i, size - i) * s->model->logit_scale;
-        store_up_to(logits + i, s->model->logit_softcap ? softcap(x, s->model->logit_softcap) : x, size - i);
+        store_up_to(logits + i, s->model->logit_softcap ? softcap(x, s->model->logit_softcap) : x,
+                    size - i);
     }
 }
 
-/* When the matrices record their inputs' energy, all rows add to the same sums, so they take turns. */
+/* When the matrices record their inputs' energy, all rows add to the same sums, so they take turns.
+ */
 static void for_each_row(Step *s, Task task) {
     if (!s->model->head.energy) pool_run(s->pool, task, s, s->operand.num_rows);
-    else for (int row = 0; row < s->operand.num_rows; row++) task(s, row, 0);
+    else
+        for (int row = 0; row < s->operand.num_rows; row++) task(s, row, 0);
 }
 
 /* After the last layer's attention, only the rows that give an output need any more work. */
@@ -132,24 +140,35 @@ static void keep_output_rows(Step *s) {
     const size_t sizes[] = {s->size, s->size, s->layer->output.num_inputs};
     for (int b = 0; b < 3; b++)
         for (int i = 0; i < s->batch->num_outputs; i++)
-            memmove(buffers[b] + i * sizes[b], buffers[b] + s->batch->output_rows[i] * sizes[b], sizes[b] * sizeof(float));
+            memmove(buffers[b] + i * sizes[b], buffers[b] + s->batch->output_rows[i] * sizes[b],
+                    sizes[b] * sizeof(float));
     s->operand.num_rows = s->batch->num_outputs;
 }
 
 static bool allocate(Step *s) {
     const Layer *layer = s->model->layers;
-    const size_t row = s->batch->num_rows * sizeof(float), attended = layer->output.num_inputs, inner = layer->down.num_inputs;
-    void **const buffers[] = {(void **)&s->normed, (void **)&s->update, (void **)&s->wide,
-                              (void **)&s->attention.output, (void **)&s->attention.scores, (void **)&s->operand.data};
-    const size_t sizes[] = {row * s->size, row * s->size, row * MAX(3 * attended, 2 * inner), row * attended,
-                            pool_size(s->pool) * scores_size(s->attention.max_length),
-                            operand_size(s->batch->num_rows, MAX(MAX(attended, inner), (size_t)s->size))};
+    const size_t row = s->batch->num_rows * sizeof(float), attended = layer->output.num_inputs,
+                 inner = layer->down.num_inputs;
+    void **const buffers[] = {
+        (void **)&s->normed,           (void **)&s->update,           (void **)&s->wide,
+        (void **)&s->attention.output, (void **)&s->attention.scores, (void **)&s->operand.data};
+    const size_t sizes[] = {
+        row * s->size,
+        row * s->size,
+        row * MAX(3 * attended, 2 * inner),
+        row * attended,
+        pool_size(s->pool) * scores_size(s->attention.max_length),
+        operand_size(s->batch->num_rows, MAX(MAX(attended, inner), (size_t)s->size))};
     return pool_allocate(s->pool, 6, buffers, sizes);
 }
 
 bool step(Pool *pool, const Model *model, const Batch *batch) {
-    Step s = {.pool = pool, .model = model, .batch = batch, .attention = {.model = model, .batch = batch},
-              .operand.num_rows = batch->num_rows, .size = model->head.num_inputs};
+    Step s = {.pool = pool,
+              .model = model,
+              .batch = batch,
+              .attention = {.model = model, .batch = batch},
+              .operand.num_rows = batch->num_rows,
+              .size = model->head.num_inputs};
     for (const Span *span = batch->spans; span < batch->spans + batch->num_spans; span++)
         s.attention.max_length = MAX(s.attention.max_length, span->position + span->num_rows);
     if (!allocate(&s)) return false;
