@@ -106,7 +106,9 @@ INLINE void multiply_segment(int height, int width, Format format, Sums sums,
         if (ahead.next_input) prefetch_far(ahead.next_input + offset);
         add_stride(height, width, format, sums, weights, offset, input);
     }
-    if (count % STRIDE) { /* From a padded copy, since the weights may end with their file. */
+    /* The rest comes from a padded copy, since the weights may end with their file. The copy is
+     * volatile because a call to memcpy would push the sums out of their registers. */
+    if (count % STRIDE) {
         float copies[WIDE_TILE_OUTPUTS][STRIDE] = {0};
         const char *tails[WIDE_TILE_OUTPUTS];
         FOR_UNROLLED (j, width) {

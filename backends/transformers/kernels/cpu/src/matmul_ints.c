@@ -27,6 +27,7 @@ typedef struct {
     int num_groups, num_outputs;
     float *output;
     size_t stride;
+    bool is_streaming;   /* Whether this is the only band, so that the weights come from memory. */
     size_t groups_ahead; /* If not 0, the blocks this much further on are prefetched for later. */
 } Tile;
 
@@ -92,24 +93,30 @@ INLINE const char *items(Block block, int part, int v, int size) {
            v * LANES % STRIP * size;
 }
 
-INLINE void prefetch_blocks(Format format, Block block, size_t groups_ahead,
-                            void (*fetch)(const void *)) {
-    FOR_UNROLLED (plane, TILE_OUTPUTS / STRIP * NUM_PARTS)
-        UNROLL for (size_t line = 0; line < part_bytes(format); line += LINE) fetch(
-            block.part + plane * block.plane_bytes + groups_ahead * part_bytes(format) + line);
-    fetch(block.scales + groups_ahead * 2 * SCALE_BYTES);
+INLINE void prefetch_blocks(Format format, Block block, size_t groups_ahead, bool is_far) {
+    FOR_UNROLLED (plane, TILE_OUTPUTS / STRIP * NUM_PARTS) {
+        const char *part =
+            block.part + plane * block.plane_bytes + groups_ahead * part_bytes(format);
+        FOR_UNROLLED (line, (int)part_bytes(format) / LINE) {
+            if (is_far) prefetch_far(part + line * LINE);
+            else prefetch(part + line * LINE);
+        }
+    }
+    prefetch_far(block.scales + 2 * groups_ahead * SCALE_BYTES);
 }
 
 INLINE void dot_int8(int height, Ints dots[][TILE_VECTORS], Block block, const Group16 *input) {
     FOR_UNROLLED (r, height)
         FOR_UNROLLED (v, TILE_VECTORS) dots[r][v] = (Ints){0};
-    _Pragma("GCC unroll 1") for (int part = 0; part < NUM_PARTS; part++)
+    _Pragma("GCC unroll 1") for (int part = 0; part < NUM_PARTS; part++) {
         UNROLL for (int i = 0; i < PART_INPUTS; i += 2) {
-        Ints w[TILE_VECTORS];
-        FOR_UNROLLED (v, TILE_VECTORS) w[v] = load_int8_pairs(items(block, part, v, 2) + i * STRIP);
-        FOR_UNROLLED (r, height) {
-            Ints x = splat_bytes(input[r].values + part * PART_INPUTS + i);
-            FOR_UNROLLED (v, TILE_VECTORS) dots[r][v] = dot_pairs(dots[r][v], w[v], x);
+            Ints w[TILE_VECTORS];
+            FOR_UNROLLED (v, TILE_VECTORS)
+                w[v] = load_int8_pairs(items(block, part, v, 2) + i * STRIP);
+            FOR_UNROLLED (r, height) {
+                Ints x = splat_bytes(input[r].values + part * PART_INPUTS + i);
+                FOR_UNROLLED (v, TILE_VECTORS) dots[r][v] = dot_pairs(dots[r][v], w[v], x);
+            }
         }
     }
 }
@@ -140,8 +147,9 @@ INLINE void multiply_tile(int height, Format format, const Tile *tile) {
     FOR_UNROLLED (r, height)
         FOR_UNROLLED (v, TILE_VECTORS) sums[r][v] = splat(0);
     for (int group = 0; group < tile->num_groups; group++) {
-        prefetch_blocks(format, block, STREAM_AHEAD / part_bytes(format), prefetch);
-        if (tile->groups_ahead) prefetch_blocks(format, block, tile->groups_ahead, prefetch_far);
+        if (tile->is_streaming)
+            prefetch_blocks(format, block, STREAM_AHEAD / part_bytes(format), false);
+        if (tile->groups_ahead) prefetch_blocks(format, block, tile->groups_ahead, true);
         Ints dots[INT_TILE_ROWS][TILE_VECTORS];
         if (format == INT8) dot_int8(height, dots, block, (Group16 *)input);
         else dot_int4(height, dots, block, (Group8 *)input);
@@ -175,7 +183,9 @@ static void run_tile(int height, Format format, const Tile *tile) {
 void multiply_ints(const Panel *panel) {
     const Matrix *matrix = panel->matrix;
     const int num_rows = panel->operand.num_rows, num_bands = CEIL_DIV(num_rows, INT_TILE_ROWS);
-    Tile tile = {.num_groups = CEIL_DIV(matrix->num_inputs, GROUP), .stride = panel->stride};
+    Tile tile = {.num_groups = CEIL_DIV(matrix->num_inputs, GROUP),
+                 .stride = panel->stride,
+                 .is_streaming = num_bands == 1};
     /* The bands of rows, if there are several, take turns to prefetch the next panel. */
     const size_t ahead =
         num_bands > 1 ? (panel->end - panel->begin) / (2 * STRIP) * tile.num_groups : 0;
