@@ -110,5 +110,7 @@ def _is_mistrals(folder: Path) -> bool:
 
     transformers goes by the model's type, which fine-tunes with other tokenizers have too.
     """
-    added = read_object(folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
+    added: dict[str, Any] = (
+        read_object(folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
+    )
     return (folder / "tekken.json").is_file() or "'[INST]'" in repr(added)
