@@ -65,7 +65,7 @@ def probe_traits(source: str, render: Render) -> TemplateTraits:
 def probe_sample(render: Render, traits: TemplateTraits) -> Sample:
     """The template's own rendering of a call, from the start of the assistant's turn."""
     if traits.calls == "in_content":
-        return Sample("", "", TOOL, ARGUMENTS)
+        return Sample(_attempt(render, [QUESTION], traits), "", TOOL, ARGUMENTS)
     call, answer = (
         _attempt(render, [QUESTION, *turn], traits, [TOOL]).rpartition(QUESTION.text)[2]
         for turn in ([CALL, RESULT], [ANSWER, FOLLOW_UP])

@@ -10,6 +10,7 @@ from ..errors import InvalidRequest
 from ..parsing import Formats, choose_formats
 from ..parsing.formats import GENERAL
 from ..parsing.sample import Sample, best_fit
+from ..parsing.syntax import for_prompt
 from .history import write_conversation
 from .messages import Chat, Message, Tool
 from .prefill import Rendered, continue_message
@@ -35,7 +36,9 @@ class ChatTemplate:
         traits = probe_traits(self.source, self._render)
         sample = probe_sample(self._render, traits)
         self.formats = choose_formats(self.source, sample=sample, **format_options)
-        self._traits = replace(traits, tool_format=self.formats.tool or traits.tool_format)
+        # The generation prompt shows what this checkpoint appends to its tags.
+        written = for_prompt(self.formats.tool or traits.tool_format, sample.prompt)
+        self._traits = replace(traits, tool_format=written)
         self._traits_with_tools = _fitted_to_parser(self._traits, self.formats, sample)
 
     def render(self, chat: Chat, tools: Sequence[Tool] = ()) -> str:

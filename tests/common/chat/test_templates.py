@@ -8,6 +8,7 @@ import pytest
 from enginebay.common.chat.messages import Chat, Message, PastCall
 from enginebay.common.chat.template import ChatTemplate
 from enginebay.common.errors import InvalidRequest, LoadError
+from enginebay.common.parsing import TOOL_FORMATS
 from tests.common.chat.templates import REAL, TOKENS, template
 from tests.harness import WEATHER
 
@@ -82,6 +83,15 @@ def test_a_model_with_no_tool_markup_is_taught_the_general_format():
     assert "</tool_call><|end|><|user|><tool_response>\nresult-0\n" in prompt
     assert "tool format general" in plain.formats.reasons[0]
     assert plain.render(Chat([QUESTION])) == "<|user|>Weather?<|end|><|assistant|>"
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_tools_and_past_calls_can_be_written_in_every_format(name):
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}<think:x>"
+    named = ChatTemplate(source, TOKENS, tool_format=name)
+    prompt = named.render(Chat(second_turn(*CALLS)), [WEATHER])
+    assert all(text in prompt for text in ("Get the current weather", "Zürich", "Lagos"))
+    assert ("<tool_calls:x>" in prompt) == name.startswith("hy_")
 
 
 def each_call(expression):
