@@ -10,11 +10,11 @@ from contextlib import aclosing, contextmanager
 from typing import Any
 
 import psutil
-from fastapi import HTTPException
 from msgspec.structs import replace
 from sglang.srt.managers.embed_types import PositionalEmbeds
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_device, get_spec
+from starlette.exceptions import HTTPException
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import (

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from ....common.engine import Feature, Media, tensor
 from .. import private
 from ..run import attention
-from ..run.lora import Adapters
+from ..run.lora import LoraAdapters
 from ..run.media import MediaProcessor
 from ..run.paged import DecodeKernel, PagedRunner
 from ..run.torch_runner import TorchRunner
@@ -42,7 +42,9 @@ PIECES = ((0, 4, 1), (4, 7, 3), (7, 8, 1))
 
 
 class Probe:
-    def __init__(self, model: PreTrainedModel, adapters: Adapters, media: MediaProcessor) -> None:
+    def __init__(
+        self, model: PreTrainedModel, adapters: LoraAdapters, media: MediaProcessor
+    ) -> None:
         self._media = media
         self._model = model
         self._adapters = adapters

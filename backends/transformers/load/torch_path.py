@@ -20,7 +20,7 @@ from .. import private
 from ..kernels.cpu.library import Kernels, Unavailable
 from ..kernels.cpu.sparse_decode import SparseDecode
 from ..run.kv_cache import KVCache
-from ..run.lora import Adapters
+from ..run.lora import LoraAdapters
 from ..run.media import MediaProcessor, modalities
 from ..run.paged import DecodeKernel, PagedRunner
 from ..run.recurrent import StateCache
@@ -59,7 +59,9 @@ ENCODER_SHARE = 0.08
 @torch.no_grad()
 def load_on_torch(config: ModelConfig, arguments: Arguments) -> tuple[TorchRunner, Capacity]:
     model = load_model(Complete(_auto_class(config)), config)
-    adapters = Adapters(model, {name: each.read() for name, each in stage_loras(config).items()})
+    adapters = LoraAdapters(
+        model, {name: each.read() for name, each in stage_loras(config).items()}
+    )
     kernels = _cpu_kernels(config, arguments, model)
     media = MediaProcessor(config, model)
     if model.device.type == "cuda":

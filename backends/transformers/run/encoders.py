@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..schedule.sequence import Chunk, MediaItem
-from .lora import Adapters
+from .lora import LoraAdapters
 from .media import media_positions, to_model
 
 CACHE_BYTES = 128 << 20
@@ -27,7 +27,7 @@ class Encoders:
     to the output of its first layers.
     """
 
-    def __init__(self, model: Any, adapters: Adapters) -> None:
+    def __init__(self, model: Any, adapters: LoraAdapters) -> None:
         self._model = model
         self._adapters = adapters
         self._cache: OrderedDict[tuple[str | None, bytes], Tensor] = OrderedDict()

@@ -14,7 +14,7 @@ from ...shared.lora import Factors
 from ..schedule.sequence import Chunk
 
 
-class Adapters:
+class LoraAdapters:
     """Adds `x @ A.T @ B.T` to each adapted layer's output, in the rows that asked for it."""
 
     def __init__(self, model: PreTrainedModel, factors: dict[str, Factors]) -> None:

@@ -14,7 +14,7 @@ from .attention import Batch, Reader, attending
 from .chunk_reader import ChunkReader
 from .encoders import Encoders
 from .kv_cache import KVCache
-from .lora import Adapters
+from .lora import LoraAdapters
 from .recurrent import StateCache, StateGroup
 from .torch_runner import TorchRunner
 
@@ -29,7 +29,7 @@ class PagedRunner(TorchRunner):
     def __init__(
         self,
         model: PreTrainedModel,
-        adapters: Adapters,
+        adapters: LoraAdapters,
         cache: KVCache,
         states: StateCache | None = None,
         decode_kernel: DecodeKernel | None = None,

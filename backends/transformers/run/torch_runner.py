@@ -11,12 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..sample import batched
-from .lora import Adapters
+from .lora import LoraAdapters
 from .runner import Runner
 
 
 class TorchRunner(Runner):
-    def __init__(self, model: PreTrainedModel, adapters: Adapters) -> None:
+    def __init__(self, model: PreTrainedModel, adapters: LoraAdapters) -> None:
         self.model: Any = model
         self.adapters = adapters
         self.device = model.device

@@ -9,7 +9,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from .. import private
 from ..schedule.sequence import Chunk, Sequence
-from .lora import Adapters
+from .lora import LoraAdapters
 from .media import to_model
 from .torch_runner import TorchRunner
 
@@ -18,7 +18,7 @@ class UnpagedRunner(TorchRunner):
     is_paged = takes_drafts = False
 
     def __init__(
-        self, model: PreTrainedModel, adapters: Adapters, *, resumes_prompts: bool = True
+        self, model: PreTrainedModel, adapters: LoraAdapters, *, resumes_prompts: bool = True
     ) -> None:
         super().__init__(model, adapters)
         self.resumes_prompts = resumes_prompts
