@@ -9,6 +9,7 @@ from tests.conformance.usage import wait_until_idle
 from tests.harness import Code, raw, refused, wait_until_gone
 
 ENDLESS = raw("Once upon a time", IgnoreEOS=True)
+WORKER = "enginebay.common.constraints.worker"
 
 
 def test_a_cancelled_unary_call_stops_the_engine(smollm):
@@ -44,7 +45,8 @@ def test_free_during_generation_fails_the_stream_and_ends_the_engine(smollm):
 
 @pytest.mark.unloads
 def test_when_the_engine_is_killed_its_requests_fail_and_the_next_is_served(granite):
-    children = granite.descendants()
+    # The grammar worker is the front's, and outlives an engine.
+    children = [each for each in granite.descendants() if WORKER not in each.cmdline()]
     stream = granite.call("PredictStream", ENDLESS)
     next(stream)
     # The process that holds the weights, however deep the engine keeps it.
