@@ -6,7 +6,16 @@
 
 #include "kernels.h"
 
-enum { SIZE = 70, INNER = 1061, HEADS = 6, KV_HEADS = 2, DIM = 24, VOCAB = 45, ROWS = 43, PAGES = 5 };
+enum {
+    SIZE = 70,
+    INNER = 1061,
+    HEADS = 6,
+    KV_HEADS = 2,
+    DIM = 24,
+    VOCAB = 45,
+    ROWS = 43,
+    PAGES = 5
+};
 
 static Pool *pool;
 static uint32_t seed = 1;
@@ -48,23 +57,46 @@ static void exercise(Format format, Format kv_format) {
     Layer layers[2] = {0};
     for (int i = 0; i < 2; i++) {
         Layer *layer = &layers[i];
-        layer->attention_norm = norm(SIZE, i), layer->mlp_norm = norm(SIZE, i), layer->q_norm = norm(DIM, i);
-        for (int j = 0; j < 3; j++) layer->qkv[j] = matrix((j ? KV_HEADS : HEADS) * DIM, SIZE, format);
+        layer->attention_norm = norm(SIZE, i), layer->mlp_norm = norm(SIZE, i),
+        layer->q_norm = norm(DIM, i);
+        for (int j = 0; j < 3; j++)
+            layer->qkv[j] = matrix((j ? KV_HEADS : HEADS) * DIM, SIZE, format);
         for (int j = 0; j < 2; j++) layer->gate_up[j] = matrix(INNER, SIZE, format);
-        layer->output = matrix(SIZE, HEADS * DIM, format), layer->down = matrix(SIZE, INNER, format);
-        layer->keys = calloc(KV_HEADS * PAGES * PAGE * DIM, 4), layer->values = calloc(KV_HEADS * PAGES * PAGE * 32, 4);
+        layer->output = matrix(SIZE, HEADS * DIM, format),
+        layer->down = matrix(SIZE, INNER, format);
+        layer->keys = calloc(KV_HEADS * PAGES * PAGE * DIM, 4),
+        layer->values = calloc(KV_HEADS * PAGES * PAGE * 32, 4);
         layer->window = i ? 0 : 19;
     }
-    Model model = {.layers = layers, .num_layers = 2, .num_heads = HEADS, .num_kv_heads = KV_HEADS, .head_dim = DIM,
-                   .rotary_dim = 12, .activation = format == F16 || format == INT4, .kv_format = kv_format, .num_pages = PAGES,
-                   .block_size = PAGE, .norm_eps = 1e-5f, .attention_scale = 0.5f, .attention_softcap = 9,
-                   .residual_scale = 1, .logit_scale = 1, .logit_softcap = 9};
+    Model model = {.layers = layers,
+                   .num_layers = 2,
+                   .num_heads = HEADS,
+                   .num_kv_heads = KV_HEADS,
+                   .head_dim = DIM,
+                   .rotary_dim = 12,
+                   .activation = format == F16 || format == INT4,
+                   .kv_format = kv_format,
+                   .num_pages = PAGES,
+                   .num_window_pages = PAGES,
+                   .block_size = PAGE,
+                   .norm_eps = 1e-5f,
+                   .attention_scale = 0.5f,
+                   .attention_softcap = 9,
+                   .residual_scale = 1,
+                   .logit_scale = 1,
+                   .logit_softcap = 9};
     model.final_norm = norm(SIZE, false), model.head = matrix(VOCAB, SIZE, format);
     int32_t blocks[] = {3, 0, 4, 1, 2}, rows[ROWS];
     for (int i = 0; i < ROWS; i++) rows[i] = i;
-    for (int count = ROWS, position = 0; count; position += count, count = count == ROWS ? 8 : count - 1) {
-        Batch batch = {.spans = &(Span){0, count, position, 0}, .blocks = blocks, .output_rows = rows,
-                       .num_rows = count, .num_spans = 1, .num_outputs = count};
+    for (int count = ROWS, position = 0; count;
+         position += count, count = count == ROWS ? 8 : count - 1) {
+        Batch batch = {.spans = &(Span){0, count, position, 0},
+                       .blocks = blocks,
+                       .window_blocks = blocks,
+                       .output_rows = rows,
+                       .num_rows = count,
+                       .num_spans = 1,
+                       .num_outputs = count};
         batch.hidden = floats(count * SIZE, 0, 1), batch.rotations = floats(count * 12, 0, 1);
         batch.states = floats(count * SIZE, 0, 0), batch.logits = floats(count * VOCAB, 0, 0);
         if (!step(pool, &model, &batch)) exit(1);
