@@ -141,7 +141,9 @@ class EmbeddedEngine(Engine):
         if (processor := self.stepper.runner.media) is None:
             raise Unsupported(f"this model does not support {request.media[0].modality} input")
         is_paged = self.stepper.runner.is_paged
-        token_ids, media = processor.process(request.text or "", request.media, is_paged=is_paged)
+        token_ids, media = processor.process(
+            request.text or "", request.media, is_paged=is_paged, adapter=request.adapter
+        )
         scheduler, sampling = self.stepper.scheduler, request.sampling
         max_rows = scheduler.limits.max_logit_rows
         is_scored_at_once = (

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from PIL import Image
@@ -63,6 +64,7 @@ class MediaProcessor:
         self._processor: Any = _load_processor(config) if modalities(model) else None
         # Processors reconfigure their tokenizer at each call, and one image can take much memory.
         self._lock = threading.Lock()
+        self._in_use = WeakValueDictionary[object, MediaInputs]()
         self.features = frozenset(
             FEATURES[modality]
             for modality in modalities(model)
@@ -70,18 +72,31 @@ class MediaProcessor:
         )
 
     def process(
-        self, text: str, media: Sequence[Media], *, is_paged: bool
+        self, text: str, media: Sequence[Media], *, is_paged: bool, adapter: str | None = None
     ) -> tuple[list[int], MediaInputs]:
-        """The prompt's ids with each placeholder expanded, and the model's inputs. It blocks."""
+        """The prompt's ids with each placeholder expanded, and the model's inputs. It blocks.
+
+        Open sequences with the same prompt, such as a request's `n`, share one result. They must
+        have the same LoRA adapter, since the items go on to hold their encodings.
+        """
+        key = text, _digest(media), is_paged, adapter
+        with self._lock:
+            inputs = self._in_use[key] = self._in_use.get(key) or self._process(
+                text, media, is_paged
+            )
+        return list(inputs.token_ids), inputs
+
+    def _process(self, text: str, media: Sequence[Media], is_paged: bool) -> MediaInputs:
         for modality in FEATURES:
             self._check(modality, sum(item.modality == modality for item in media), text)
         tensors = self._run_processor(text, media)
         token_ids = tensors["input_ids"][0].tolist()
         whole = MediaItem(_digest(media), tensors, media_positions(self._model, token_ids))
         if not is_paged:
-            return token_ids, MediaInputs([whole])
+            return MediaInputs(tuple(token_ids), [whole])
         items = self._split_images(media, whole.positions) or [whole]
-        return token_ids, MediaInputs(items, self._rope_positions(tensors), *self._spans(tensors))
+        rope_positions = self._rope_positions(tensors)
+        return MediaInputs(tuple(token_ids), items, rope_positions, *self._spans(tensors))
 
     def image_prompt(self) -> str:
         """A short text with the placeholder for one image."""
@@ -92,8 +107,7 @@ class MediaProcessor:
             kind: [item for item in media if item.modality == kind] for kind in FEATURES
         }
         try:
-            with self._lock:
-                return dict(self._processor(text=[text], **self._arguments(items)))
+            return dict(self._processor(text=[text], **self._arguments(items)))
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             raise InvalidRequest(f"the model's processor refused the media: {error}") from error
 

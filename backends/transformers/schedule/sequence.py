@@ -23,10 +23,12 @@ class MediaItem:
     encoded: Any = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class MediaInputs:
     """What the checkpoint's processor made of a prompt with media."""
 
+    token_ids: tuple[int, ...]
+    """The prompt, with each placeholder expanded."""
     items: list[MediaItem]
     rope_positions: list[list[int]] = field(default_factory=list)
     """For each prompt token, its position on each of M-RoPE's axes. Empty without M-RoPE."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from enginebay.backends.transformers.run.paged import PagedRunner
 from enginebay.common.engine import Feature, Media
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import InvalidRequest
-from tests.backends.transformers.helpers import ask, greedy, reference_model
+from tests.backends.transformers.helpers import ask, greedy, reference_model, request
 from tests.checkpoints import SMOLVLM, fetch
 from tests.tiny_models import build_llava, build_qwen_audio, build_qwen_vl
 
@@ -80,6 +81,20 @@ async def test_prefix_cache_tells_images_apart_and_skips_the_encoder(load, tmp_p
     engine.stepper.runner.model.model.vision_tower = None
     again = await ask_about(engine, text, item("image", images[1]))
     assert (again.token_ids, again.prompt.num_cached_tokens) == (replies[1].token_ids, 32)
+
+
+async def test_the_sequences_of_a_request_share_its_processed_media(load, tmp_path):
+    engine = await load(build_llava(tmp_path / "model"))
+    image, other = (item("image", pixels(32, 32, seed=seed)) for seed in (0, 1))
+    first, second, third = (
+        engine._prepare(request([1], text="<image>?", media=(each,)))
+        for each in (image, image, other)
+    )
+    assert first.media is second.media is not third.media
+    assert first.token_ids is not second.token_ids
+    shared = weakref.ref(first.media)
+    del first, second
+    assert shared() is None
 
 
 async def test_audio(load, tmp_path):

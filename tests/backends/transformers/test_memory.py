@@ -113,6 +113,6 @@ def test_a_shared_system_prompt_is_computed_twice_at_most():
 
 
 def test_no_chunk_ends_inside_a_span():
-    media = MediaInputs([], spans=[range(3, 12), range(13, 16)])
+    media = MediaInputs((), [], spans=[range(3, 12), range(13, 16)])
     chunks = Model().finish(Sequence([0] * 20, max_tokens=1, media=media))
     assert [chunk.end for chunk in chunks] == [3, 12, 18, 20]
