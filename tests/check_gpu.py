@@ -2,7 +2,7 @@
 
 It needs no network and no test runner, since its models have random weights. Without a GPU it
 takes the same steps on the CPU at a small size: Triton's interpreter runs the kernel, and a graph's
-replay is a rerun.
+replay is a rerun. Arguments name the steps to take, if not all.
 """
 
 # ruff: noqa: T201
@@ -166,21 +166,21 @@ def memory_bandwidth():
     return 20 * data.nbytes / (time.perf_counter() - started)
 
 
-async def main():
+async def main(names):
     # The references run on the CPU, in full float32.
     torch.backends.cudnn.allow_tf32 = False
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     print(torch.cuda.get_device_name() if HAS_GPU else "No GPU: the same steps on the CPU")
     steps = {name: partial(architecture, name) for name in TEXT_MODELS}
-    steps |= {f"{name} with an image": partial(wrapper, name) for name in WRAPPED_MODELS}
+    steps |= {f"{name}_image": partial(wrapper, name) for name in WRAPPED_MODELS}
     for step in (kernel_and_graphs, preemption, running_out_of_memory, speed):
-        steps[step.__name__.replace("_", " ")] = step
+        steps[step.__name__] = step
     failed = []
-    for name, step in steps.items():
+    for name in names or steps:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                print(f"{name}: {await step(folder) or 'passed'}", flush=True)
+                print(f"{name}: {await steps[name](folder) or 'passed'}", flush=True)
             except Exception:  # One run on a borrowed GPU should show every fault.
                 failed.append(name)
                 print(f"{name}: FAILED\n{traceback.format_exc()}", flush=True)
@@ -188,4 +188,4 @@ async def main():
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main()))
+    sys.exit(asyncio.run(main(sys.argv[1:])))
