@@ -10,6 +10,7 @@ EnginebayError              INTERNAL             500
 ├─ Overloaded               RESOURCE_EXHAUSTED   429
 ├─ NotLoaded                FAILED_PRECONDITION  503
 ├─ LoadError                INVALID_ARGUMENT     500   LoadModel reports it as success=false
+│  └─ NotServed             INVALID_ARGUMENT     500   a kind of model for LocalAI's own backends
 ├─ Interrupted              ABORTED              503   the model was unloaded under the request
 ├─ EngineError              INTERNAL             500   one request failed; the engine lives
 └─ EngineDead               UNAVAILABLE          503   the engine died under the request
@@ -62,6 +63,15 @@ class NotLoaded(EnginebayError):
 
 class LoadError(EnginebayError):
     grpc_status = "INVALID_ARGUMENT"
+
+
+class NotServed(LoadError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.reason}; keep this model on one of LocalAI's own backends"
 
 
 class Interrupted(EnginebayError):

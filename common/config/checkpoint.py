@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..errors import LoadError
+from ..errors import LoadError, NotServed
 from ..json_types import is_dict
 from .schema import Checkpoint, Pooling, PoolingMode, Task, merge_text_config
 
@@ -26,10 +26,13 @@ TASKS_BY_TYPE: dict[str, Task] = {"AutoModel": "embed", "Mamba": "generate"}
 EMBEDDING_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", "ForQuestionAnswering")
 UNSERVED_TYPES = {
     "OpenVINO": ("OVModel",),
-    "music": ("Musicgen",),
+    "music": ("Musicgen", "Pop2Piano"),
     "speech": (
         *("DiaFor", "OuteTTS", "Bark", "Vits", "SpeechT5", "Csm", "Parler", "Whisper"),
-        *("TextToWaveform", "TextToSpeech", "SpeechSeq2Seq", "ForCTC"),
+        *("VibeVoiceFor", "HiggsAudio", "FastSpeech", "Seamless", "Moonshine", "Speech2Text"),
+        *("TTSFor", "SpeechEncoderDecoder", "CanaryFor", "CohereAsr"),
+        *("TextToWaveform", "TextToSpeech", "TextToSpectrogram", "SpeechToText", "SpeechSeq2Seq"),
+        "ForCTC",
     ),
     "late-interaction": ("colbert", "ColBERT", "MultiVectorEncoder"),
     "sparse embedding": ("SparseEncoder",),
@@ -64,14 +67,13 @@ def check_type(model_type: str) -> None:
     """Refuse a `type:` or an architecture that belongs to another kind of backend."""
     for kind, parts in UNSERVED_TYPES.items():
         if any(part in model_type for part in parts):
-            raise LoadError(
-                f"Enginebay does not serve {kind} models ({model_type}); "
-                "keep this model on one of LocalAI's own backends"
-            )
+            raise NotServed(f"Enginebay does not serve {kind} models ({model_type})")
 
 
 def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None) -> Checkpoint:
     config = read_object(folder / "config.json") or read_object(folder / "params.json")
+    if not config and (folder / "modules.json").is_file():
+        raise NotServed(f"{folder} is a sentence-transformers pipeline with no config.json")
     if not config:
         raise LoadError(f"{folder} has no config.json; the model must be a transformers checkpoint")
     architecture: str = (config.get("architectures") or [""])[0]
@@ -88,9 +90,9 @@ def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None
     task = task or TASKS_BY_TYPE.get(model_type) or _task_of_class(model_type) or inferred
     encoder = read_object(folder / "sentence_bert_config.json")
     if task != "generate" and "message" in (encoder.get("modality_config") or {}):
-        raise LoadError(
+        raise NotServed(
             f"{folder} wraps each text in a chat template before it embeds or ranks it, which "
-            "Enginebay does not do; keep this model on one of LocalAI's own backends"
+            "Enginebay does not do"
         )
     generation_config = read_object(folder / "generation_config.json")
     return Checkpoint(

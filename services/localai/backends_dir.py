@@ -51,6 +51,20 @@ class BackendsDir:
         shadows |= {e for e, fields in metadata.items() if fields.get("meta_backend_for") in moved}
         return sorted(shadows)
 
+    def find_stock(self, name: str) -> Path | None:
+        """The folder of the backend that LocalAI would run for `name` if Enginebay were not here.
+
+        A backend that is still in place comes first, then those set aside, newest first.
+        """
+        layers = [self._folders(), *(sorted(folder.iterdir()) for folder in self._generations())]
+        runnable = {e.name: e for layer in reversed(layers) for e in layer if _is_others_backend(e)}
+        for layer in layers:
+            metadata = {entry.name: _read_metadata(entry) for entry in layer}
+            for candidate in _candidates(name, metadata):
+                if candidate in runnable:
+                    return runnable[candidate]
+        return None
+
     def move_aside(self, entries: Sequence[Path]) -> Path:
         numbers = [int(folder.name) for folder in self._generations()]
         generation = self._aside / str(max(numbers, default=0) + 1)
@@ -119,6 +133,25 @@ class BackendsDir:
     def _generations(self) -> list[Path]:
         folders = [folder for folder in self._aside.glob("*") if folder.name.isdecimal()]
         return sorted(folders, key=lambda folder: -int(folder.name))
+
+
+def _is_others_backend(entry: Path) -> bool:
+    """Our entries and our packages can hold a stock name too."""
+    is_ours = (entry / MARKER).exists() or any(entry.glob(".venvs/*/bin/enginebay"))
+    return (entry / RUN_FILE).is_file() and not is_ours
+
+
+def _candidates(name: str, metadata: dict[str, dict[str, str]]) -> list[str]:
+    """The folders that answer to `name`, in LocalAI's order: by alias, by meta entry, by name."""
+    targets = [
+        fields["meta_backend_for"]
+        for fields in metadata.values()
+        if fields.get("name") == name and "meta_backend_for" in fields
+    ]
+    aliased = [folder for folder, fields in metadata.items() if fields.get("alias") == name]
+    # LocalAI picks among aliases by its hardware, as it did when it chose the meta entry's target.
+    aliased.sort(key=lambda folder: (folder not in targets, folder.startswith("cpu-")))
+    return [*aliased, *targets, *([name] if name in metadata else [])]
 
 
 def _check_format(marker: Path) -> None:
