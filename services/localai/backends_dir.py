@@ -57,12 +57,15 @@ class BackendsDir:
         A backend that is still in place comes first, then those set aside, newest first.
         """
         layers = [self._folders(), *(sorted(folder.iterdir()) for folder in self._generations())]
-        runnable = {e.name: e for layer in reversed(layers) for e in layer if _is_others_backend(e)}
+        in_place = {entry.name: entry for entry in layers[0]}
         for layer in layers:
-            metadata = {entry.name: _read_metadata(entry) for entry in layer}
+            entries = {entry.name: entry for entry in layer}
+            metadata = {folder: _read_metadata(entry) for folder, entry in entries.items()}
             for candidate in _candidates(name, metadata):
-                if candidate in runnable:
-                    return runnable[candidate]
+                # A build with no alias stays in place when its meta entry is set aside.
+                entry = entries.get(candidate) or in_place.get(candidate)
+                if entry and _is_others_backend(entry):
+                    return entry
         return None
 
     def move_aside(self, entries: Sequence[Path]) -> Path:
