@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import psutil
 
@@ -30,7 +31,15 @@ kill -KILL 0
 class ProcessGroup:
     """One child and its descendants, with a scratch folder that lives as long as they do."""
 
-    def __init__(self, argv: Sequence[str], *, pass_fds: Sequence[int]) -> None:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        pass_fds: Sequence[int] = (),
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stderr: int | None = None,
+    ) -> None:
         self.scratch_dir = tempfile.mkdtemp(prefix="enginebay-")
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", GUARD, "enginebay-guard", self.scratch_dir],
@@ -39,28 +48,36 @@ class ProcessGroup:
             stderr=subprocess.DEVNULL,
             process_group=0,
         )
-        self._child = subprocess.Popen(
-            argv,
-            stdin=subprocess.DEVNULL,
-            stdout=sys.__stderr__,
-            pass_fds=pass_fds,
-            process_group=self._guard.pid,
-        )
+        try:
+            self._child = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=sys.__stderr__,
+                stderr=stderr,
+                pass_fds=pass_fds,
+                cwd=cwd,
+                env=env,
+                process_group=self._guard.pid,
+            )
+        except OSError:
+            self._guard.kill()
+            self._clean_up()
+            raise
 
     def has_exited(self) -> bool:
         return self._child.poll() is not None
 
-    async def describe_exit(self) -> str:
+    async def describe_exit(self, name: str = "the engine's process") -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(self._child.wait, 0.5)
         code = self._child.returncode
         if code is None:
-            return "the engine's process closed its connection"
+            return f"{name} closed its connection"
         if code == -signal.SIGKILL:
-            return "the engine's process was killed (SIGKILL), often a sign that memory ran out"
+            return f"{name} was killed (SIGKILL), often a sign that memory ran out"
         if code < 0:
-            return f"the engine's process crashed ({signal.strsignal(-code)})"
-        return f"the engine's process exited with status {code}"
+            return f"{name} crashed ({signal.strsignal(-code)})"
+        return f"{name} exited with status {code}"
 
     async def kill(self) -> None:
         """Return once every member is gone, and so its memory is back with the system."""
@@ -73,6 +90,9 @@ class ProcessGroup:
                 member.kill()
         await _wait_until_gone(members)
         self._child.poll()
+        self._clean_up()
+
+    def _clean_up(self) -> None:
         self._guard.communicate()
         shutil.rmtree(self.scratch_dir, ignore_errors=True)
 

@@ -1,15 +1,18 @@
 """The gRPC listener and the services on it."""
 
+from functools import partial
+
 import grpc
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from ...common.grpc_auth import TokenInterceptor
 from ..completion.service import add_completion
-from ..localai.service import add_backend
+from ..localai.service import add_backend, route_handed_over
 from ..server.config import Address, ServerConfig
 from ..server.health import HealthReporter
 from ..server.host import ModelHost
+from .relay import RelayInterceptor
 
 OPTIONS = (
     # By default a second server could bind the same port and silently take half the calls.
@@ -30,7 +33,10 @@ class GrpcServer:
         self._config = config
         self._address = address
         self._server = grpc.aio.server(
-            interceptors=[TokenInterceptor(config.token)] if config.token else [],
+            interceptors=[
+                *([TokenInterceptor(config.token)] if config.token else []),
+                RelayInterceptor(partial(route_handed_over, host)),
+            ],
             options=[
                 *OPTIONS,
                 ("grpc.max_receive_message_length", config.max_message_bytes),
@@ -67,7 +73,7 @@ class GrpcServer:
 def _add_services(server: grpc.aio.Server, config: ServerConfig, host: ModelHost) -> list[str]:
     # These peers send no token, so their port is open; and whoever can load a model can run code.
     is_model_fixed = (config.router or config.encoder) and not config.token
-    services = [add_backend(server, host, is_model_fixed=is_model_fixed)]
+    services = [add_backend(server, host, is_model_fixed=is_model_fixed, token=config.token)]
     services.append(add_completion(server, host))
     if config.router:
         from ..router.service import add_router

@@ -74,7 +74,7 @@ def _unary(call: Callable[..., Any], receive: Receive) -> Callable[..., Any]:
         async with receive(context) as request:
             return await call(request, context)
 
-    return _reporting_errors(answer)
+    return reporting_errors(answer)
 
 
 def _streaming(
@@ -89,10 +89,10 @@ def _streaming(
                 await asyncio.sleep(0)
                 await context.write(reply)
 
-    return _reporting_errors(answer)
+    return reporting_errors(answer)
 
 
-def _reporting_errors(answer: Callable[[Any], Awaitable[Any]]) -> Callable[..., Any]:
+def reporting_errors(answer: Callable[[Any], Awaitable[Any]]) -> Callable[..., Any]:
     async def handle(requests: Any, context: Any) -> Any:
         try:
             return await answer(context)

@@ -6,11 +6,13 @@ and taken apart in `.enginebay/work/`, so they appear and vanish whole. The fold
 record: a run that was cut short at any step can be repeated or undone.
 """
 
+import contextlib
 import json
 import logging
 import os
 import secrets
 import shlex
+import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,12 +24,16 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 MARKER = "enginebay.json"
 RUN_FILE = "run.sh"
+BACKENDS_VARIABLE = "ENGINEBAY_BACKENDS_DIR"
+STORE = ".enginebay"
+VENV_CONFIG = "venv/pyvenv.cfg"
+SAVED_VENV_CONFIG = "venv/pyvenv.cfg.enginebay"
 
 
 class BackendsDir:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._store = path / ".enginebay"
+        self._store = path / STORE
         self._aside = self._store / "aside"
         self._work = self._store / "work"
         for marker in path.glob(f"*/{MARKER}"):
@@ -88,6 +94,7 @@ class BackendsDir:
             "#!/bin/sh\n"
             "# Written by `enginebay register`; `enginebay register --undo` removes it.\n"
             f'export PATH={shlex.quote(str(tools))}:"$PATH"\n'
+            f'export {BACKENDS_VARIABLE}="${{{BACKENDS_VARIABLE}-$(dirname "$0")/..}}"\n'
             f'exec {shlex.join(command)} "$@"'
         )
         _write(folder / RUN_FILE, script, 0o755)
@@ -109,6 +116,7 @@ class BackendsDir:
                 if not _vacate(self.path / entry.name):
                     kept.append(entry)
                 else:
+                    _restore_venv_config(entry)
                     restored.append(entry.rename(self.path / entry.name))
             _remove_if_empty(generation)
         _remove_if_empty(self._aside)
@@ -136,6 +144,42 @@ class BackendsDir:
     def _generations(self) -> list[Path]:
         folders = [folder for folder in self._aside.glob("*") if folder.name.isdecimal()]
         return sorted(folders, key=lambda folder: -int(folder.name))
+
+
+def find_backends_dir() -> Path | None:
+    """The backends folder that LocalAI started this process from, if it did."""
+    if (given := os.environ.get(BACKENDS_VARIABLE)) is not None:
+        return Path(given).resolve() if given else None
+    # A package, or an entry that release 0.1.0 wrote, sets no variable. But LocalAI runs each
+    # backend in its own folder.
+    here = Path.cwd()
+    is_entry = (here / MARKER).is_file() or (here / "metadata.json").is_file()
+    if is_entry and (here / RUN_FILE).is_file():
+        return here.parent
+    given = os.environ.get("LOCALAI_BACKENDS_PATH")
+    return Path(given).resolve() if given else None
+
+
+def is_set_aside(entry: Path) -> bool:
+    return entry.parent.parent.match(f"{STORE}/aside")
+
+
+def save_venv_config(entry: Path) -> None:
+    """A stock run.sh writes its present path into its pyvenv.cfg, so keep that for `restore`."""
+    if is_set_aside(entry):
+        # The first copy stands. With no venv or no right to write, run.sh changes nothing either.
+        with contextlib.suppress(OSError):
+            draft = entry / f"{SAVED_VENV_CONFIG}.{os.getpid()}"
+            shutil.copy2(entry / VENV_CONFIG, draft)
+            try:
+                os.link(draft, entry / SAVED_VENV_CONFIG)
+            finally:
+                draft.unlink()
+
+
+def _restore_venv_config(entry: Path) -> None:
+    if (saved := entry / SAVED_VENV_CONFIG).is_file():
+        saved.replace(entry / VENV_CONFIG)
 
 
 def _is_others_backend(entry: Path) -> bool:

@@ -10,14 +10,18 @@ import grpc
 import psutil
 
 from ...common.chat.messages import Chat
-from ...common.errors import Forbidden, LoadError, WrongModel
+from ...common.errors import Forbidden, LoadError, NotServed, WrongModel
 from ...common.pipeline.request import Request
+from ..grpc.relay import Forward
 from ..grpc.rpc import add_service
 from ..server.host import ModelHost
 from . import backend_pb2 as pb
+from .backends_dir import find_backends_dir
 from .model_options import read_model_options
 from .predict_options import read_predict_options
 from .replies import ReplyWriter
+from .stock import StockBackend, StockLoadError
+from .unserved import find_stock_backend, why_handed_over
 
 if TYPE_CHECKING:
     from ...common.pipeline.model import Model
@@ -27,13 +31,23 @@ log = logging.getLogger(__name__)
 SERVICE = pb.DESCRIPTOR.services_by_name["Backend"]
 
 
-def add_backend(server: grpc.aio.Server, host: ModelHost, *, is_model_fixed: bool) -> str:
-    return add_service(server, SERVICE, BackendServicer(host, is_model_fixed), host)
+def add_backend(
+    server: grpc.aio.Server, host: ModelHost, *, is_model_fixed: bool, token: str
+) -> str:
+    return add_service(server, SERVICE, BackendServicer(host, is_model_fixed, token), host)
+
+
+def route_handed_over(host: ModelHost, method: str) -> Forward | None:
+    """A stock backend gets every call of the service, known to us or not, but those that end it."""
+    service, _, name = method[1:].partition("/")
+    is_forwarded = service == SERVICE.full_name and name not in ("LoadModel", "Free")
+    return host.delegate.forward if host.delegate and is_forwarded else None
 
 
 class BackendServicer:
-    def __init__(self, host: ModelHost, is_model_fixed: bool) -> None:
+    def __init__(self, host: ModelHost, is_model_fixed: bool, token: str) -> None:
         self._host = host
+        self._token = token
         self._is_model_fixed = is_model_fixed
 
     async def Health(self, request: pb.HealthMessage, context: Any) -> pb.Reply:
@@ -42,14 +56,19 @@ class BackendServicer:
     async def LoadModel(self, options: pb.ModelOptions, context: Any) -> pb.Result:
         self._check_may_change_model()
         try:
-            await self._host.load(read_model_options(options))
+            await self._load(options, context)
         except LoadError as error:
             log.error("cannot load %s: %s", options.Model, error)
+            if isinstance(error, StockLoadError) and error.code != grpc.StatusCode.OK:
+                context.set_code(error.code)
+                context.set_details(str(error))
             return pb.Result(success=False, message=str(error))
         return pb.Result(success=True, message="Model loaded")
 
     async def Free(self, request: pb.HealthMessage, context: Any) -> pb.Result:
         self._check_may_change_model()
+        if delegate := self._host.delegate:
+            await delegate.free(context.invocation_metadata())
         await self._host.free()
         return pb.Result(success=True, message="Model freed")
 
@@ -129,6 +148,27 @@ class BackendServicer:
             tokens_per_second=totals.tokens_per_second,
             tokens_generated=totals.generated_tokens % 2**31,  # The fields are int32.
             prompt_tokens_processed=totals.prompt_tokens % 2**31,
+        )
+
+    async def _load(self, options: pb.ModelOptions, context: Any) -> None:
+        if (reason := why_handed_over(options, self._host.engine)) is None:
+            try:
+                await self._host.load(read_model_options(options))
+            except NotServed as error:  # Only the checkpoint showed what kind of model it is.
+                reason = error.reason
+        if reason:
+            await self._hand_over(options, reason, context.invocation_metadata())
+
+    async def _hand_over(self, options: pb.ModelOptions, reason: str, metadata: Any) -> None:
+        host = self._host
+        try:
+            folder = find_stock_backend(find_backends_dir(), host.engine, reason)
+        except LoadError:
+            host.last_load_failed = True
+            raise
+        log.info("%s, so %s goes to %s", reason, options.Model, folder)
+        await host.hand_over(
+            options, lambda: StockBackend.start(folder, options, self._token, metadata)
         )
 
     async def _read(self, options: pb.PredictOptions) -> tuple["Model", Request]:

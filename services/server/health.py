@@ -42,7 +42,7 @@ class HealthReporter:
             await self._publish()
 
     async def _publish(self) -> None:
-        is_ready = self._host.is_ready
+        is_ready = self._host.is_ready or self._host.delegate is not None
         states = dict.fromkeys(self._services, is_ready or not self._needs_model)
         for service, is_serving in (states | {MODEL: is_ready, PROCESS: True}).items():
             status = health_pb2.HealthCheckResponse

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...backends.process.supervisor import SupervisedEngine
 from ...common.budget import MemoryBudget
@@ -20,6 +20,21 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class Delegate(Protocol):
+    """Another backend's process, which holds the model in our place."""
+
+    options: Any
+    """What it was asked to load."""
+
+    async def forward(self, method: str, context: Any) -> None: ...
+
+    async def free(self, metadata: Any) -> None: ...
+
+    async def wait_dead(self) -> str: ...
+
+    async def close(self) -> None: ...
+
+
 class ModelHost:
     def __init__(self, engine: str) -> None:
         asyncio.get_running_loop().set_default_executor(LaneExecutor())
@@ -29,6 +44,7 @@ class ModelHost:
         """Set when the engine keeps dying. The process then exits, so that it is restarted."""
         self.last_load_failed = False
         self.on_change: Callable[[], None] = lambda: None
+        self.delegate: Delegate | None = None
         self._model: Model | None = None
         self._idle_budget = MemoryBudget(Limits())
         self._spec: ModelSpec | None = None
@@ -40,6 +56,8 @@ class ModelHost:
     def model(self) -> "Model":
         if self.failure.done():
             raise EngineDead(f"the engine died: {self.failure.result()}")
+        if self.delegate:
+            raise NotLoaded("a stock backend holds the model; call it through LocalAI")
         if self._model is None:
             advice = "it is still loading" if self._loads else "call LoadModel first"
             raise NotLoaded(f"model not loaded; {advice}")
@@ -65,16 +83,11 @@ class ModelHost:
 
     async def load(self, spec: ModelSpec) -> None:
         """Do nothing if this is the loaded model, else replace that. Raises `LoadError`."""
-        task = asyncio.create_task(self._load(spec))
-        self._loads.add(task)
-        task.add_done_callback(self._loads.discard)
-        try:
-            await asyncio.wait([task])
-        finally:
-            task.cancel()
-        if task.cancelled():
-            raise LoadError("the load was cancelled by Free or a shutdown")
-        task.result()
+        await self._run_load(lambda: self._load(spec))
+
+    async def hand_over(self, options: object, start: Callable[[], Awaitable[Delegate]]) -> None:
+        """Like `load`, for a model that the delegate which `start` returns will hold."""
+        await self._run_load(lambda: self._hand_over(options, start))
 
     async def free(self) -> None:
         self.cancel_loads()
@@ -87,45 +100,72 @@ class ModelHost:
             if not task.cancelling():
                 task.cancel()
 
-    async def _load(self, spec: ModelSpec) -> None:
+    async def _run_load(self, load: Callable[[], Awaitable[None]]) -> None:
+        """As a task of its own, which Free and a shutdown can cancel."""
+        task = asyncio.create_task(self._load_in_turn(load))
+        self._loads.add(task)
+        task.add_done_callback(self._loads.discard)
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+        if task.cancelled():
+            raise LoadError("the load was cancelled by Free or a shutdown")
+        task.result()
+
+    async def _load_in_turn(self, load: Callable[[], Awaitable[None]]) -> None:
         async with self._lock:
-            if self._model is not None and spec == self._spec:
-                return
-            log.info("loading %s on %s", spec.model or spec.model_file, self.engine)
-            started_at = time.monotonic()
             self.last_load_failed = False
             try:
-                model = await self._replace_model(spec)
+                await load()
             except Exception as error:
                 self.last_load_failed = True
+                if isinstance(error, LoadError):
+                    raise
                 if isinstance(error, EnginebayError):
                     raise LoadError(str(error)) from error
                 log.exception("the load hit an unexpected error")
                 raise LoadError(f"{type(error).__name__}: {error}") from error
-            self._model, self._spec = model, spec
-            self._watcher = asyncio.create_task(self._watch(model))
-            self.on_change()
-            info = model.info
-            fields = {
-                "task": model.config.checkpoint.task,
-                "device": info.device,
-                "dtype": info.dtype,
-                "context": info.context_length,
-                "seconds": round(time.monotonic() - started_at, 1),
-            }
-            log.info("loaded %s", model.config.name, extra={"fields": fields})
 
-    async def _replace_model(self, spec: ModelSpec) -> "Model":
+    async def _load(self, spec: ModelSpec) -> None:
+        if self._model is not None and spec == self._spec:
+            return
+        log.info("loading %s on %s", spec.model or spec.model_file, self.engine)
+        started_at = time.monotonic()
         # A mistake in the new model's name or options leaves the old one serving.
         config = await loading.resolve_config(spec, self.engine)
         await self._unload()
-        return await loading.load_model(config)
+        model = await loading.load_model(config)
+        self._model, self._spec = model, spec
+        self._watcher = asyncio.create_task(self._watch(model))
+        self.on_change()
+        info = model.info
+        fields = {
+            "task": model.config.checkpoint.task,
+            "device": info.device,
+            "dtype": info.dtype,
+            "context": info.context_length,
+            "seconds": round(time.monotonic() - started_at, 1),
+        }
+        log.info("loaded %s", model.config.name, extra={"fields": fields})
+
+    async def _hand_over(self, options: object, start: Callable[[], Awaitable[Delegate]]) -> None:
+        if self.delegate and self.delegate.options == options:
+            return
+        await self._unload()
+        self.delegate = await start()
+        self._watcher = asyncio.create_task(self._fail_after(self.delegate.wait_dead))
+        self.on_change()
 
     async def _unload(self) -> None:
         model, self._model = self._model, None
-        if model and self._watcher:
+        delegate, self.delegate = self.delegate, None
+        if (model or delegate) and self._watcher:
             self._watcher.cancel()
             self.on_change()
+        if delegate:
+            await delegate.close()
+        if model:
             await model.close()
             log.info("unloaded %s", model.config.name)
             del model
@@ -137,5 +177,8 @@ class ModelHost:
         ENGINE_UP.set_function(lambda: self.is_ready)
         if isinstance(model.engine, SupervisedEngine):
             model.engine.on_change = self.on_change
-        self.failure.set_result(await model.engine.wait_dead())
+        await self._fail_after(model.engine.wait_dead)
+
+    async def _fail_after(self, wait_dead: Callable[[], Awaitable[str]]) -> None:
+        self.failure.set_result(await wait_dead())
         self.on_change()
