@@ -36,13 +36,15 @@ from tests.backends.transformers.helpers import (
     running_engine,
     tokens_per_second,
 )
-from tests.tiny_models import ARCHITECTURES, DECODER, build_text_model, build_tokenizer
+from tests.tiny_encoder_decoders import ENCODER_DECODERS, build_encoder_decoder, generated
+from tests.tiny_models import ARCHITECTURES, DECODER, EOS, build_text_model, build_tokenizer
 from tests.tiny_vision_models import WRAPPERS, build_vision_model
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 TEXT_MODELS = [*ARCHITECTURES] if HAS_GPU else ["gpt_oss", "deepseek_v3", "granite_h"]
 WRAPPED_MODELS = [*WRAPPERS] if HAS_GPU else ["gemma3"]
+SEQ2SEQ_MODELS = [*ENCODER_DECODERS] if HAS_GPU else ["t5"]
 LLAMA_8B = {
     **{"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336},
     **{"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8},
@@ -87,6 +89,17 @@ async def wrapper(name, folder):
         reply, _ = await asyncio.gather(asking, check_text(engine, model))
         assert reply.token_ids == greedy(model, None, 8, **inputs.to(model.dtype))
         return describe(engine.stepper.runner)
+
+
+async def encoder_decoder(name, folder):
+    model = reference_model(build_encoder_decoder(folder, name), hf.AutoModelForSeq2SeqLM)
+    async with start_exact(folder) as engine:
+        asked = (ask(engine, prompt, 8, stop_token_ids=(EOS,)) for prompt in PROMPTS)
+        replies = [reply.token_ids for reply in await asyncio.gather(*asked)]
+        assert replies == [generated(model, prompt, 8) for prompt in PROMPTS]
+    for dtype in ("bfloat16", "float16") if HAS_GPU else ():
+        async with start(folder, dtype=dtype) as engine:
+            assert len((await ask(engine, PROMPTS[0], 8, seed=1, temperature=1.0)).token_ids) == 8
 
 
 async def kernel_and_graphs(folder):
@@ -174,6 +187,7 @@ async def main(names):
     print(torch.cuda.get_device_name() if HAS_GPU else "No GPU: the same steps on the CPU")
     steps = {name: partial(architecture, name) for name in TEXT_MODELS}
     steps |= {f"{name}_image": partial(wrapper, name) for name in WRAPPED_MODELS}
+    steps |= {name: partial(encoder_decoder, name) for name in SEQ2SEQ_MODELS}
     for step in (kernel_and_graphs, preemption, running_out_of_memory, speed):
         steps[step.__name__] = step
     failed = []

@@ -223,11 +223,18 @@ def build_qwen_audio(folder):
     return save_model(folder, hf.AutoModelForMultimodalLM, config, processor)
 
 
-def build_lora(folder, base, *, seed=0, targets=("q_proj", "v_proj", "down_proj")):
+def build_lora(
+    folder,
+    base,
+    *,
+    seed=0,
+    targets=("q_proj", "v_proj", "down_proj"),
+    auto_class=hf.AutoModelForCausalLM,
+):
     """A PEFT adapter for the checkpoint in `base`, strong enough to change its answers."""
     from peft import LoraConfig, get_peft_model
 
-    model = hf.AutoModelForCausalLM.from_pretrained(base)
+    model = auto_class.from_pretrained(base)
     torch.manual_seed(seed)
     config = LoraConfig(r=4, lora_alpha=16, target_modules=list(targets), init_lora_weights=False)
     get_peft_model(model, config).save_pretrained(folder, save_embedding_layers=False)

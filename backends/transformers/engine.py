@@ -13,23 +13,26 @@ from numpy.typing import NDArray
 
 from ...common.config.schema import ALL_ADAPTERS, ModelConfig, Pooling
 from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, PoolRequest, Step
-from ...common.engine.context import clamp_max_tokens
+from ...common.engine.context import output_limit
 from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest, Unsupported
 from ..shared.pooling import pool_states
 from .load.arguments import read_arguments
 from .load.assembly import Assembly, assemble
+from .run.runner import Runner
 from .run.thread import StepThread, run_apart
 from .sample.grammar import MatcherFactory
 from .schedule.sequence import MediaInputs, Sequence
 
 MAX_PREPARING = 8
-TEXT_FEATURES = frozenset(
+GENERATION_FEATURES = frozenset(
     {
-        *(Feature.GENERATE, Feature.GRAMMAR, Feature.PROMPT_LOGPROBS, Feature.INPUT_EMBEDDINGS),
+        *(Feature.GENERATE, Feature.GRAMMAR, Feature.MIN_TOKENS, Feature.BANNED_SEQUENCES),
         *(Feature.MIN_P, Feature.TYPICAL_P, Feature.REPETITION_WINDOW, Feature.LOGIT_BIAS),
-        *(Feature.MIN_TOKENS, Feature.BANNED_SEQUENCES, Feature.EMBED, Feature.EMBED_TOKENS),
     }
+)
+DECODER_ONLY_FEATURES = frozenset(
+    {Feature.PROMPT_LOGPROBS, Feature.INPUT_EMBEDDINGS, Feature.EMBED, Feature.EMBED_TOKENS}
 )
 
 
@@ -51,12 +54,14 @@ class EmbeddedEngine(Engine):
         self.stepper = assembly.stepper
         runner, capacity = self.stepper.runner, assembly.capacity
         self._pooling = config.checkpoint.pooling
-        self._grammars = MatcherFactory(config, runner.vocab_size)
-        features = TEXT_FEATURES | (runner.media.features if runner.media else frozenset())
+        self._grammars = MatcherFactory(
+            config, runner.vocab_size, begins_text=runner.decoder_rules is not None
+        )
         self.info = EngineInfo(
             version=metadata.version("transformers"),
-            features=features if runner.takes_embeddings else features - {Feature.INPUT_EMBEDDINGS},
+            features=_features(runner),
             context_length=capacity.context_length,
+            max_output_tokens=capacity.max_output_tokens,
             vocab_size=runner.vocab_size,
             hidden_size=runner.hidden_size,
             device=runner.device_name,
@@ -77,7 +82,7 @@ class EmbeddedEngine(Engine):
                 yield step
 
     async def pool(self, request: PoolRequest) -> Tensor:
-        if request.output not in (Feature.EMBED, Feature.EMBED_TOKENS):
+        if request.output not in self.info.features & {Feature.EMBED, Feature.EMBED_TOKENS}:
             return await super().pool(request)
         if not 0 < len(request.token_ids) <= self.info.context_length:
             raise InvalidRequest(f"the input must have 1 to {self.info.context_length} tokens")
@@ -110,11 +115,13 @@ class EmbeddedEngine(Engine):
             sequence = Sequence(list(request.token_ids))
         if not sequence.token_ids:
             raise InvalidRequest("the prompt is empty; give at least one token")
+        length = sequence.num_prompt_tokens
+        if rules := self.stepper.runner.decoder_rules:
+            token_ids = [*sequence.token_ids, rules.decoder_start_token_id]
+            sequence = Sequence(token_ids, num_encoder_tokens=length, decoder_rules=rules)
         sequence.sampling, sequence.adapter = request.sampling, request.adapter
         sequence.group = request.group
-        sequence.max_tokens = clamp_max_tokens(
-            request.sampling.max_tokens, sequence.num_prompt_tokens, self.info.context_length
-        )
+        sequence.max_tokens = output_limit(request.sampling.max_tokens, length, self.info)
         if request.grammar is not None:
             stop_token_ids = request.sampling.stop_token_ids
             sequence.grammar = self._grammars.compile(request.grammar, stop_token_ids)
@@ -153,6 +160,14 @@ class EmbeddedEngine(Engine):
             raise Unsupported(f"with media, this model scores at most {max_rows} prompt tokens")
         salts = _media_salts(token_ids, media, scheduler.memory.block_size)
         return Sequence(token_ids, media=media, salts=salts)
+
+
+def _features(runner: Runner) -> frozenset[Feature]:
+    if runner.decoder_rules:
+        return GENERATION_FEATURES
+    features = GENERATION_FEATURES | DECODER_ONLY_FEATURES
+    features |= runner.media.features if runner.media else frozenset()
+    return features if runner.takes_embeddings else features - {Feature.INPUT_EMBEDDINGS}
 
 
 def _media_salts(token_ids: list[int], media: MediaInputs, block_size: int) -> dict[int, bytes]:

@@ -9,6 +9,11 @@ from ..json_types import is_list
 
 ChatTemplateSource = str | Mapping[str, str]
 """One template, or several by name, of which "default" and "tool_use" are used."""
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}{{ '' if loop.last else '\\n\\n' }}"
+    "{% endfor %}"
+)
+"""For encoder-decoder models, which seldom have a template: the messages' texts, with no roles."""
 
 
 def read_template(folder: Path) -> ChatTemplateSource | None:

@@ -20,6 +20,9 @@ TASKS_BY_CLASS: dict[str, Task] = {
     "LMHeadModel": "generate",
     "ForConditionalGeneration": "generate",
     "ImageTextToText": "generate",
+    "Seq2SeqLM": "generate",
+    "MarianMTModel": "generate",
+    "EncoderDecoderModel": "generate",
 }
 TASKS_BY_TYPE: dict[str, Task] = {"AutoModel": "embed", "Mamba": "generate"}
 # With no head, or with one that we do not serve, a model still has hidden states to offer.
@@ -99,13 +102,18 @@ def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None
         path=str(folder),
         hf_config=config,
         task=task,
-        window=_read_window(text_config),
-        eos_token_ids=_as_ids(
+        window=read_window(text_config),
+        eos_token_ids=as_ids(
             generation_config.get("eos_token_id", text_config.get("eos_token_id"))
         ),
         pooling=_read_pooling(folder, config, pipeline, modules),
         sampling_defaults=_read_sampling_defaults(generation_config),
     )
+
+
+def is_encoder_decoder(checkpoint: Checkpoint) -> bool:
+    """Whether both halves run. To embed, T5 runs its encoder alone."""
+    return checkpoint.task == "generate" and bool(checkpoint.hf_config.get("is_encoder_decoder"))
 
 
 def _read_sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
@@ -154,11 +162,11 @@ def _task_of_architecture(architecture: str, auto_map: dict[str, Any]) -> Task:
     return "embed" if is_bare else "generate"
 
 
-def _as_ids(value: int | list[int] | None) -> tuple[int, ...]:
+def as_ids(value: int | list[int] | None) -> tuple[int, ...]:
     return (value,) if isinstance(value, int) else tuple(value or ())
 
 
-def _read_window(config: dict[str, Any]) -> int | None:
+def read_window(config: dict[str, Any]) -> int | None:
     window = next((config[key] for key in WINDOW_KEYS if config.get(key)), None)
     if window and config.get("model_type") in POSITIONS_AFTER_PADDING:
         return window - 2

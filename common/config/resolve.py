@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ..errors import LoadError
 from ..limits import Limits
-from .checkpoint import check_type, read_checkpoint
+from .checkpoint import check_type, is_encoder_decoder, read_checkpoint
+from .engines import ENGINE_TABLE
 from .hub import locate
 from .media_limits import check_media_limits
 from .options import parse_options, read_engine_args
@@ -34,6 +35,7 @@ def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfi
         _source(spec), within=spec.models_dir, revision=options.revision, weights=weights
     )
     checkpoint = read_checkpoint(folder, spec.type, options.task)
+    _check_encoder_decoder(checkpoint, spec.model or spec.model_file, engine)
     if options.pooling not in (None, "none"):
         checkpoint = replace(checkpoint, pooling=replace(checkpoint.pooling, mode=options.pooling))
     if options.tokenizer:
@@ -52,6 +54,14 @@ def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfi
         engine_args=parsed.engine_args,
         optional_args=parsed.optional_args,
     )
+
+
+def _check_encoder_decoder(checkpoint: Checkpoint, name: str, engine: str) -> None:
+    if is_encoder_decoder(checkpoint) and engine in ENGINE_TABLE and engine != "transformers":
+        raise LoadError(
+            f"{name} is an encoder-decoder model, which generates only on the embedded engine, "
+            f"not on {engine}; use --engine transformers, or that engine's backend in LocalAI"
+        )
 
 
 def _merge_sampling_defaults(

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits
 from tokenizers import Tokenizer
 
 from ..errors import InvalidRequest
-from ..text.vocabulary import build_vocabulary
+from ..text.vocabulary import build_vocabulary, describe_gaps
 from . import schemas, structural_tag
 from .canonical import canonical
 from .checks import OutputSchemas, build_validator
@@ -135,7 +135,9 @@ class GrammarCompiler:
         matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # Some faults, such as an empty language, show only now.
         if matcher.is_error():
-            raise InvalidRequest(_cause(matcher.get_error()))
+            cause = _cause(matcher.get_error())
+            gaps = describe_gaps(self._vocabulary) if cause == _NO_TEXT else ""
+            raise InvalidRequest(f"{cause} ({gaps}, among others)" if gaps else cause)
         return lark
 
 

@@ -35,9 +35,15 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     features: frozenset[Feature]
     context_length: int
     """The most tokens, prompt and output together, that one request can hold."""
+    max_output_tokens: int | None = None
+    """Set for an encoder-decoder model, whose `context_length` then limits the prompt alone."""
     vocab_size: int
     hidden_size: int
     device: str
     dtype: str
     memory: dict[str, int] = {}
     """Bytes by use ("weights", "kv_cache"), as far as the engine knows them."""
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.max_output_tokens is not None

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..chat.messages import Tool
-from ..chat.source import read_template
+from ..chat.source import PLAIN_TEMPLATE, read_template
 from ..chat.template import ChatTemplate
+from ..config.checkpoint import is_encoder_decoder
 from ..config.schema import ModelConfig
 from ..parsing import Formats, OutputParser, choose_formats, response_template
 from ..parsing.formats import GENERAL
@@ -24,6 +25,12 @@ class Codec:
     template: ChatTemplate | None
     formats: Formats
     eos_token_ids: tuple[int, ...]
+    frames_chats: bool = False
+    """Whether a rendered chat gets the tokenizer's special tokens, as a raw prompt does.
+
+    An encoder needs them, and only a template that came with the checkpoint can be relied on to
+    write them.
+    """
 
     @classmethod
     def load(cls, config: ModelConfig) -> Self:
@@ -33,7 +40,9 @@ class Codec:
         )
         facts, folder = tokenizer.facts, Path(config.tokenizer_path)
         # A tokenizer's own code may supply a template that is in no file.
-        source = options.chat_template or read_template(folder) or facts.chat_template
+        own = None if options.chat_template else read_template(folder) or facts.chat_template
+        frames_chats = is_encoder_decoder(config.checkpoint) and not own
+        source = options.chat_template or own or (PLAIN_TEMPLATE if frames_chats else None)
         choices: dict[str, Any] = {
             "tool_format": options.tool_format,
             "reasoning_format": options.reasoning_format,
@@ -56,7 +65,7 @@ class Codec:
             *map(tokenizer.added_tokens.get, markers),
         )
         eos_token_ids = tuple(dict.fromkeys(id for id in ends if id is not None))
-        return cls(tokenizer, template, formats, eos_token_ids)
+        return cls(tokenizer, template, formats, eos_token_ids, frames_chats)
 
     @property
     def parses_calls(self) -> bool:

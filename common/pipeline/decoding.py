@@ -24,7 +24,10 @@ class SequenceDecoder:
         detokenizer: Detokenizer | None,
         stops: Stops | None,
         parser: Parser | None,
+        may_force_end: bool = False,
     ) -> None:
+        """With `may_force_end`, a stop token at the limit can be one that cuts the text short."""
+        self._may_force_end = may_force_end
         self._index = index
         self._prompt_token_ids = prompt_token_ids
         self._stop_token_ids = stop_token_ids
@@ -44,7 +47,9 @@ class SequenceDecoder:
         matched: str | int | None = None
         spoken = token_ids
         if reason and token_ids and token_ids[-1] in self._stop_token_ids:
-            reason, matched, spoken = "stop", token_ids[-1], token_ids[:-1]
+            spoken = token_ids[:-1]
+            if reason == "stop" or not self._may_force_end:
+                reason, matched = "stop", token_ids[-1]
 
         text = ""
         if self._detokenizer and self._stops:

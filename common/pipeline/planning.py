@@ -14,7 +14,7 @@ from ..constraints.checks import OutputWatcher
 from ..constraints.compiler import CompiledGrammar
 from ..constraints.turn_request import TurnRequest, request_turn
 from ..engine import EngineInfo, Feature, GenerateRequest, Sampling
-from ..engine.context import clamp_max_tokens
+from ..engine.context import output_limit
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest, Unsupported
 from ..parsing import starts_in_reasoning
@@ -73,6 +73,11 @@ class Planner:
         self._codec = codec
         self._info = info
         self.eos_token_ids = tuple(id for id in codec.eos_token_ids if 0 <= id < info.vocab_size)
+        # Other special tokens stay in the text, since they may be a format's markers. Those of an
+        # encoder-decoder model are language codes and sentinels.
+        self._hidden_ids = {*codec.tokenizer.framing_ids, *self.eos_token_ids}
+        if info.is_encoder_decoder:
+            self._hidden_ids |= codec.tokenizer.special_ids
         self._groups = itertools.count(1)
         self.validator = Validator(config, info)
         self.prompts = PromptEncoder(config, codec, info)
@@ -171,6 +176,8 @@ class Planner:
             return None
         if isinstance(request.prompt, Tensor):
             raise Unsupported("a thinking budget needs a prompt of text or ids, not embeddings")
+        if self._info.is_encoder_decoder:
+            raise Unsupported("an encoder-decoder model takes no thinking budget; send none")
         row = for_prompt(formats.reasoning, prompt)
         return ThinkingBudget(budget, row, row.opened_by(prompt), answer_grammar=None)
 
@@ -181,7 +188,7 @@ class Planner:
         )
         self.validator.check_features(sampling)
         asked = sampling.max_tokens or options.max_new_tokens
-        max_tokens = clamp_max_tokens(asked, length, self._info.context_length)
+        max_tokens = output_limit(asked, length, self._info)
         # A finished grammar allows nothing but the end, so it overrules ignore_eos.
         ends = () if request.ignore_eos and not is_constrained else self.eos_token_ids
         return replace(
@@ -211,22 +218,23 @@ class Planner:
         sampling: Sampling,
         needs_text: bool,
     ) -> SequenceDecoder:
-        tokenizer = self._codec.tokenizer
+        tokenizer, is_encoder_decoder = self._codec.tokenizer, self._info.is_encoder_decoder
         stops = [stop for stop in request.stop if stop]
-        # Other special tokens stay in the text, since they may be a format's markers.
         hidden_ids = {
             id
-            for id in (*tokenizer.framing_ids, *self.eos_token_ids)
+            for id in self._hidden_ids
             if not any(tokenizer.token_text(id) in stop for stop in stops)
         }
+        detokenizer = Detokenizer(tokenizer, hidden_ids, begins_text=is_encoder_decoder)
         return SequenceDecoder(
             index,
             prompt_token_ids=prompt.token_ids,
             stop_token_ids=sampling.stop_token_ids,
             min_tokens=sampling.min_tokens,
-            detokenizer=Detokenizer(tokenizer, hidden_ids) if needs_text or stops else None,
+            detokenizer=detokenizer if needs_text or stops else None,
             stops=self._new_stops(stops, request, prompt) if stops else None,
             parser=self._new_parser(request, prompt) if _is_parsed(request) else None,
+            may_force_end=is_encoder_decoder,
         )
 
     def _new_stops(self, stops: list[str], request: Request, prompt: EncodedPrompt) -> Stops:

@@ -8,7 +8,7 @@ from ..chat.messages import Chat
 from ..chat.prefill import Rendered
 from ..config.schema import ModelConfig
 from ..engine import EngineInfo, Feature, Media, Modality
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, Unsupported
 from ..media.decode import decode_media
 from ..media.frames import VIDEO_MARK, mark_videos, spread_videos
 from ..media.placement import place_in_messages, place_in_text
@@ -35,13 +35,20 @@ class PromptEncoder:
         self._config = config
         self._tokenizer = codec.tokenizer
         self._template = codec.template
+        self._frames_chats = codec.frames_chats
+        self._is_encoder_decoder = info.is_encoder_decoder
         self._context_length = info.context_length
         self._takes_video = Feature.VIDEO in info.features
         self._escaper = ControlTokenEscaper(codec.tokenizer.control_tokens)
 
     def encode(self, prompt: Chat | str, request: Request) -> EncodedPrompt:
         text, prefill = self._write(prompt, request)
-        self._tokenizer.check_fits(text, self._context_length)
+        if prefill and self._is_encoder_decoder:
+            raise Unsupported(
+                f"{self._config.name} is an encoder-decoder model, which cannot continue a final "
+                "assistant message; end the conversation with the user's message"
+            )
+        self._tokenizer.check_fits(text, self._context_length, for_encoder=self._is_encoder_decoder)
         media = decode_media(request.media, self._config.limits)
         if not self._takes_video and any(item.modality == "video" for item in media):
             text, media = spread_videos(text, media, self._placeholder("image"))
@@ -60,7 +67,8 @@ class PromptEncoder:
     def _tokenize(self, prompt: Chat | str, text: str) -> list[int]:
         if isinstance(prompt, str):
             return self._tokenizer.encode(text)
-        return encode_with_cuts(self._tokenizer, text)
+        token_ids = encode_with_cuts(self._tokenizer, text)
+        return self._tokenizer.framed(token_ids) if self._frames_chats else token_ids
 
     def _write(self, prompt: Chat | str, request: Request) -> Rendered:
         items: list[Modality] = [item.modality for item in request.media]

@@ -13,9 +13,13 @@ class Detokenizer:
     each token's bytes anyway.
     """
 
-    __slots__ = ("_hidden_ids", "_pending", "_token_bytes")
+    __slots__ = ("_drops_space", "_hidden_ids", "_pending", "_token_bytes")
 
-    def __init__(self, tokenizer: Tokenizer, hidden_ids: Collection[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, hidden_ids: Collection[int] = (), *, begins_text: bool = False
+    ) -> None:
+        """`begins_text` says that the ids do not continue a prompt."""
+        self._drops_space = begins_text and tokenizer.adds_leading_space
         self._token_bytes = tokenizer.token_bytes
         self._hidden_ids = hidden_ids
         self._pending = b""
@@ -25,6 +29,8 @@ class Detokenizer:
         for token_id in token_ids:
             if token_id not in self._hidden_ids:
                 data += self._token_bytes(token_id)
+        if self._drops_space and data:
+            data, self._drops_space = data.removeprefix(b" "), False
         text, num_used = codecs.utf_8_decode(data, "replace", False)
         self._pending = data[num_used:]
         return text

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import tokenizers
@@ -10,7 +10,7 @@ import tokenizers
 from ..engine.context import prompt_too_long
 from . import tokenizer_files as files
 from .tokenizer_files import Facts
-from .vocabulary import backend_of
+from .vocabulary import SPACE_PIECE, backend_of
 from .windows import WINDOW_CHARS, Span, encode_in_windows
 
 SLICE_CHARS = 1 << 17
@@ -40,6 +40,7 @@ class Tokenizer:
         self.added_tokens = facts.added_tokens
         self.control_tokens = facts.control_tokens
         self.framing_ids = facts.framing_ids
+        self.special_ids = frozenset(facts.added_tokens[token] for token in facts.control_tokens)
         self._backend = backend
         self._load_hf = cache(load_hf)
         self._anchor = self._encode("a", False)
@@ -95,12 +96,29 @@ class Tokenizer:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def _encode_long(self, text: str, add_special_tokens: bool) -> list[int]:
-        framed = self._encode("a", add_special_tokens)
-        position = framed.index(self._anchor[0])
-        token_ids = framed[:position]
+        token_ids, tail = self._frame() if add_special_tokens else ([], [])
         for piece, _ in encode_in_windows(self.encode_with_spans, text):
             token_ids += piece
-        return token_ids + framed[position + len(self._anchor) :]
+        return token_ids + tail
+
+    def framed(self, token_ids: list[int]) -> list[int]:
+        """The ids between the special tokens that `encode` adds, unless they have those already."""
+        head, tail = self._frame()
+        head = [] if token_ids[: len(head)] == head else head
+        tail = [] if token_ids[-len(tail) :] == tail else tail
+        return head + token_ids + tail
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text."""
+        framed = self._encode("a", True)
+        position = framed.index(self._anchor[0])
+        return framed[:position], framed[position + len(self._anchor) :]
+
+    @cached_property
+    def adds_leading_space(self) -> bool:
+        """SentencePiece begins every text with a space, which decoding takes away again."""
+        spelling = b"".join(map(self.token_bytes, self._anchor))
+        return spelling == b" " + self.decode(self._anchor).encode()
 
     def decode(self, token_ids: Sequence[int]) -> str:
         if self._backend is None:
@@ -113,9 +131,11 @@ class Tokenizer:
             return self.hf.convert_ids_to_tokens(token_id)
         return self._backend.id_to_token(token_id) or ""
 
-    def check_fits(self, text: str, context_length: int) -> None:
+    def check_fits(self, text: str, context_length: int, *, for_encoder: bool = False) -> None:
         """Refuse text far beyond the context, at a cost that the context bounds, not the text."""
-        too_long = prompt_too_long(f"over {context_length}", context_length)
+        too_long = prompt_too_long(
+            f"over {context_length}", context_length, for_encoder=for_encoder
+        )
         if len(text) > context_length * self.facts.longest_token:
             raise too_long
         count = 0
@@ -137,6 +157,8 @@ class Tokenizer:
     def _spell(self, token_id: int) -> bytes:
         if token_id >= self.vocab_size:  # Models pad their vocabulary beyond the tokenizer's.
             return b""
+        if self._backend is None and self.piece(token_id) == SPACE_PIECE:
+            return b" "  # Tokenizers that are written in Python strip the end of a text.
         # Decoded alone, a SentencePiece token would lose its leading space.
         text = self.decode([*self._anchor, token_id])[self._anchor_length :]
         if "\ufffd" not in text:

@@ -77,6 +77,8 @@ class Capacity:
     max_num_seqs: int
     max_step_tokens: int
     context_length: int
+    max_output_tokens: int | None = None
+    """Set for an encoder-decoder model, whose context holds the prompt alone."""
 
     def too_large_for(self, device: str) -> LoadError:
         return LoadError(

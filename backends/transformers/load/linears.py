@@ -88,7 +88,9 @@ def _text_linears(model: PreTrainedModel) -> list[str]:
     with attending(attend_uncached), ExitStack() as hooks:
         for module in paths:
             hooks.enter_context(module.register_forward_pre_hook(record))
-        model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+        ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+        decoder_input = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+        model(ids, use_cache=False, **decoder_input)
     return list(called)
 
 

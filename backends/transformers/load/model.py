@@ -81,6 +81,8 @@ def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if not wants_half:
         return torch.float32
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if "t5" in hf_config.get("model_type", ""):  # Its activations overflow float16.
+        return torch.bfloat16 if has_bf16 else torch.float32
     return torch.bfloat16 if has_bf16 and stored != "float16" else torch.float16
 
 

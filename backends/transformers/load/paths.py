@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ....common.config.checkpoint import is_encoder_decoder
 from ....common.config.schema import ModelConfig
 from ..kernels.cpu.library import Unavailable
 from .arguments import read_arguments
@@ -28,6 +29,8 @@ def unpaged_layer_types(layer_types: Iterable[str]) -> list[str]:
 def expected_path(config: ModelConfig) -> str:
     """The path and the reason for it, for `doctor`. Only a load can try the weights."""
     arguments = read_arguments(config)
+    if is_encoder_decoder(config.checkpoint):
+        return "the encoder-decoder path, on torch, where requests take turns"
     try:
         if not runs_on_cpu(config, arguments):
             raise Unavailable("it runs on a GPU")

@@ -121,7 +121,7 @@ class Probe:
         for length in (1, 2):
             sequence = Sequence(self._prompts[0])
             UnpagedRunner(self._model, self._adapters).run([Chunk(sequence, 0, length, 1)])
-            tensors = _tensors_in([*map((sequence.model_kwargs or {}).get, private.CACHE_NAMES)], 6)
+            tensors = tensors_in([*map((sequence.model_kwargs or {}).get, private.CACHE_NAMES)], 6)
             sizes.append(sum(tensor.nbytes for tensor in tensors))
         per_token = max(sizes[1] - sizes[0], 0)
         return Footprint(per_token=per_token, per_sequence=max(sizes[0] - per_token, 0))
@@ -177,11 +177,11 @@ class Probe:
         return Sequence(token_ids, media=media, blocks=[0], next_state=0)
 
 
-def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
+def tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif depth:
         fields = getattr(value, "__dict__", value)
         children = fields.values() if isinstance(fields, dict) else fields
         for child in children if isinstance(fields, dict | list | tuple) else ():
-            yield from _tensors_in(child, depth - 1)
+            yield from tensors_in(child, depth - 1)

@@ -40,6 +40,7 @@ from .capacity import (
     wanted_context,
 )
 from .compiled import QUANTIZED_FORMATS, choose_variant
+from .encoder_decoder import build_encoder_decoder
 from .fused_layer import fuse_layers
 from .fused_norm import fuse_norms
 from .layout import Layout
@@ -63,35 +64,46 @@ def load_on_torch(config: ModelConfig, arguments: Arguments) -> tuple[TorchRunne
         model, {name: each.read() for name, each in stage_loras(config).items()}
     )
     kernels = _cpu_kernels(config, arguments, model)
-    media = MediaProcessor(config, model)
     if model.device.type == "cuda":
         # cuDNN's attention plans again for each new length, which takes longer than the step.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    probe = Probe(model, adapters, media)
-    if layout := probe.enable_paging():
-        if not adapters.names:  # They hook the layers' own parts.
-            fuse_layers(model)
-        trial = partial(probe.trial_runner, layout, num_blocks=1)
-        capacity = _plan(config, arguments, model, layout.footprint, trial)
-        caches = _allocate(layout, capacity, model.device)
-        runner = PagedRunner(model, adapters, *caches, _decode_kernel(probe, layout, model))
+    if model.config.is_encoder_decoder:
+        runner, capacity = build_encoder_decoder(config, arguments, model, adapters, _plan)
     else:
-        footprint, unpaged = probe.unpaged_footprint(), UnpagedRunner(model, adapters)
-        capacity = _plan(config, arguments, model, footprint, lambda _: unpaged)
-        runner = UnpagedRunner(model, adapters, resumes_prompts=probe.resumes_prompts())
-        if not probe.interleaves():
-            log.info("requests wait for each other, as the model keeps state outside its cache")
-            capacity = replace(capacity, max_num_seqs=1)
+        runner, capacity = _build_decoder_only(config, arguments, model, adapters)
 
     fuse_norms(model)
     format = QUANTIZED_FORMATS.get(config.settings.quantization or "")
     runner.weight_bytes = compile_linears(model, kernels, format) if kernels else 0
     runner.weight_bytes += sum(each.nbytes for each in chain(model.parameters(), model.buffers()))
-    runner.vocab_size = probe.vocab_size
-    runner.media = media
     adapters.attach()
     if isinstance(runner, PagedRunner) and not config.settings.enforce_eager:
         _capture_graphs(runner, capacity)
+    return runner, capacity
+
+
+def _build_decoder_only(
+    config: ModelConfig, arguments: Arguments, model: PreTrainedModel, adapters: LoraAdapters
+) -> tuple[TorchRunner, Capacity]:
+    media = MediaProcessor(config, model)
+    probe = Probe(model, adapters, media)
+    plan = partial(_plan, config, arguments, model)
+    if layout := probe.enable_paging():
+        if not adapters.names:  # They hook the layers' own parts.
+            fuse_layers(model)
+        trial = partial(probe.trial_runner, layout, num_blocks=1)
+        capacity = plan(layout.footprint, partial(_run_largest_step, trial))
+        caches = _allocate(layout, capacity, model.device)
+        runner = PagedRunner(model, adapters, *caches, _decode_kernel(probe, layout, model))
+    else:
+        footprint, unpaged = probe.unpaged_footprint(), UnpagedRunner(model, adapters)
+        capacity = plan(footprint, partial(_run_largest_step, lambda _: unpaged))
+        runner = UnpagedRunner(model, adapters, resumes_prompts=probe.resumes_prompts())
+        if not probe.interleaves():
+            log.info("requests wait for each other, as the model keeps state outside its cache")
+            capacity = replace(capacity, max_num_seqs=1)
+    runner.vocab_size = probe.vocab_size
+    runner.media = media
     return runner, capacity
 
 
@@ -103,15 +115,15 @@ def _auto_class(config: ModelConfig) -> Any:
         )
     except (OSError, ValueError) as error:
         raise LoadError(f"transformers cannot load {config.name}: {error}") from error
-    if hf_config.is_encoder_decoder:
-        raise LoadError(
-            f"{config.name} is an encoder-decoder model ({hf_config.model_type}), and the embedded "
-            "engine generates with decoder-only models; keep it on LocalAI's transformers backend"
-        )
     remote = getattr(hf_config, "auto_map", {})
-    for name in AUTO_CLASSES:
+    for name in ("AutoModelForSeq2SeqLM",) if hf_config.is_encoder_decoder else AUTO_CLASSES:
         if name in remote or private.has_model_for(getattr(transformers, name), hf_config):
             return getattr(transformers, name)
+    if hf_config.is_encoder_decoder:
+        raise LoadError(
+            f"{config.name} is an encoder-decoder model ({hf_config.model_type}) whose encoder "
+            "does not read text; keep it on one of LocalAI's own backends"
+        )
     raise LoadError(f"transformers has no text generation model of type {hf_config.model_type!r}")
 
 
@@ -140,9 +152,9 @@ def _plan(
     arguments: Arguments,
     model: PreTrainedModel,
     footprint: Footprint,
-    trial_runner: Callable[[int], TorchRunner],
+    run_step: Callable[[int], object],
 ) -> Capacity:
-    """`trial_runner` makes a runner for one sequence of a given length."""
+    """`run_step` runs the largest step that a given number of tokens allows."""
     if model.device.type != "cuda":
         budget = host_budget(config, arguments)
         budget = budget if model.device.type == "cpu" else replace(budget, is_committed=True)
@@ -151,7 +163,7 @@ def _plan(
         num_tokens, num_seqs = step_size(config, arguments, is_gpu=True)
         context = wanted_context(config)
         num_tokens = min(num_tokens, context)
-        memory = _measure_gpu(model, partial(_run_largest_step, trial_runner, num_tokens))
+        memory = _measure_gpu(model, partial(run_step, num_tokens))
         # Blocks are whole, and a window may lie across one more.
         slack = 3 * arguments.block_size
         one = footprint.of_sequence(context + slack, num_tokens + slack)
@@ -163,6 +175,7 @@ def _plan(
 
 
 def _run_largest_step(trial_runner: Callable[[int], TorchRunner], num_tokens: int) -> None:
+    """`trial_runner` makes a runner for one sequence of a given length."""
     runner, num_rows = trial_runner(num_tokens), min(num_tokens, MEASURED_ROWS)
     sampling = Sampling(temperature=1.0, top_p=0.9)
     sequence = Sequence([0] * num_tokens, sampling, blocks=[0], next_state=0)
@@ -170,7 +183,7 @@ def _run_largest_step(trial_runner: Callable[[int], TorchRunner], num_tokens: in
     runner.sampler.sample(list(rows), [sequence] * num_rows)
 
 
-def _measure_gpu(model: PreTrainedModel, run_step: Callable[[], None]) -> GpuMemory:
+def _measure_gpu(model: PreTrainedModel, run_step: Callable[[], object]) -> GpuMemory:
     device = model.device
     torch.cuda.reset_peak_memory_stats(device)
     try:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from ..sample.decoder_rules import DecoderRules
 from ..sample.rules import Rows, Sampler
 from ..schedule.sequence import Chunk
 
@@ -23,6 +24,8 @@ class Runner(ABC):
     weight_bytes: int
     adapter_names: frozenset[str] = frozenset()
     media: "MediaProcessor | None" = None
+    decoder_rules: DecoderRules | None = None
+    """Set for an encoder-decoder model, and for no other."""
     is_paged = True
     """Whether sequences keep their state in the scheduler's memory, as the prefix cache needs."""
     takes_drafts = True

@@ -90,7 +90,8 @@ class Stepper:
         prompt = None
         if progress.token_ids and len(progress.token_ids) == sequence.num_output_tokens:
             scored = None if sequence.sampling.prompt_logprobs is None else sequence.prompt_logprobs
-            prompt = PromptInfo(sequence.num_prompt_tokens, sequence.num_cached or 0, scored)
+            num_tokens = sequence.num_encoder_tokens or sequence.num_prompt_tokens
+            prompt = PromptInfo(num_tokens, sequence.num_cached or 0, scored)
         return Step(progress.token_ids, progress.logprobs or None, prompt, progress.finish_reason)
 
     def _translate(self, error: Exception) -> EnginebayError:
@@ -144,12 +145,14 @@ def _accept(progress: Progress, token: int | EnginebayError, logprob: TokenLogpr
         progress.error = token
         return
     sequence = progress.chunk.sequence
+    is_forced = sequence.forced_token is not None
     sequence.token_ids.append(token)
     progress.token_ids.append(token)
     if logprob:
         progress.logprobs.append(logprob)
     try:
-        progress.finish_reason = _advance(sequence, token)
+        # A forced BOS is no part of a grammar's text, and a forced EOS cuts the text short.
+        progress.finish_reason = _at_limit(sequence) if is_forced else _advance(sequence, token)
     except InvalidRequest as error:
         progress.error = error
 
@@ -163,6 +166,10 @@ def _advance(sequence: Sequence, token: int) -> FinishReason | None:
         may_stop = sampling.stop_token_ids and sequence.num_output_tokens >= sampling.min_tokens
         if grammar.is_finished and not may_stop:
             return "stop"
+    return _at_limit(sequence)
+
+
+def _at_limit(sequence: Sequence) -> FinishReason | None:
     return "length" if sequence.num_output_tokens >= sequence.max_tokens else None
 
 

@@ -1,4 +1,4 @@
-"""What the two ways of running transformers' own model, paged and unpaged, have in common."""
+"""What the runners of transformers' own models have in common."""
 
 import inspect
 from collections.abc import Iterator

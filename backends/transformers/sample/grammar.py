@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ....common.config.schema import ModelConfig
 from ....common.errors import InvalidRequest
 from ....common.text.tokenizer import Tokenizer
-from ....common.text.vocabulary import build_vocabulary
+from ....common.text.vocabulary import build_vocabulary, describe_gaps
 
 LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors would quote the output.
 # llguidance's own limits let an ambiguous grammar grow ever slower, while the whole batch waits.
@@ -31,10 +31,14 @@ class GrammarMatcher:
         text: str,
         stop_token_ids: tuple[int, ...],
         siblings: "WeakSet[GrammarMatcher]",
+        begins_with_space: bool = False,
     ) -> None:
         self._text = text  # Kept, so that its id cannot pass to another request's grammar.
         self._siblings = siblings
         siblings.add(self)
+        if begins_with_space:
+            text = f'start: " " text\ntext: %lark {{\n{text}\n}}'
+        self._tokenizer = tokenizer
         self._matcher = LLMatcher(tokenizer, text, log_level=0, limits=LIMITS)
         self._eos_token_ids = tokenizer.eos_tokens
         self._stop_token_ids = list(stop_token_ids)
@@ -70,20 +74,41 @@ class GrammarMatcher:
 
     def _look_ahead(self) -> None:
         self.forced_tokens = [] if self.is_finished else self._matcher.compute_ff_tokens()
+        if any(map(self._tokenizer.is_special_token, self.forced_tokens)):  # It may be <unk>.
+            forced_text = self._matcher.compute_ff_bytes().decode(errors="ignore")
+            if gaps := describe_gaps(self._tokenizer, forced_text):
+                raise _unspellable(gaps)
         self._bitmask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise _failure(self._matcher.get_error().partition("\n")[0][:300])
+            reason = self._matcher.get_error().partition("\n")[0][:300]
+            if reason.startswith("NoExtension") and (gaps := describe_gaps(self._tokenizer)):
+                raise _unspellable(f"no token continues it, and {gaps}, among others")
+            raise _failure(reason)
 
 
 def _failure(reason: str) -> InvalidRequest:
     return InvalidRequest(f"the grammar cannot be enforced: {reason}; correct or simplify it")
 
 
+def _unspellable(reason: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"the grammar cannot be enforced: {reason}; use a grammar that does without those "
+        "characters, or another model"
+    )
+
+
 class MatcherFactory:
     """Builds the token trie on first use, since it takes a second and most models never need it."""
 
-    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+    def __init__(self, config: ModelConfig, vocab_size: int, *, begins_text: bool = False) -> None:
+        """`begins_text` says that the output does not continue the prompt.
+
+        A SentencePiece model then writes a space first, which the detokenizer drops. The grammar
+        asks for that space, or it would forbid the model every word that a text can begin with.
+        """
         self._config = config
+        self._begins_text = begins_text
+        self._begins_with_space = False
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
         self._siblings = WeakValueDictionary[int, WeakSet[GrammarMatcher]]()
@@ -94,12 +119,15 @@ class MatcherFactory:
             self._tokenizer = self._tokenizer or self._load_tokenizer()
             # The sequences of one request hold the very same string, and no others do.
             siblings = self._siblings.setdefault(id(text), WeakSet())
-        return GrammarMatcher(self._tokenizer, text, stop_token_ids, siblings)
+        return GrammarMatcher(
+            self._tokenizer, text, stop_token_ids, siblings, self._begins_with_space
+        )
 
     def _load_tokenizer(self) -> LLTokenizer:
         config = self._config
         tokenizer = Tokenizer.load(
             config.tokenizer_path, trust_remote_code=config.settings.trust_remote_code
         )
+        self._begins_with_space = self._begins_text and tokenizer.adds_leading_space
         eos = next(iter(config.checkpoint.eos_token_ids), tokenizer.facts.eos_id)
         return build_vocabulary(tokenizer.backend, [] if eos is None else [eos], self._vocab_size)

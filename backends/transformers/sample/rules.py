@@ -50,6 +50,10 @@ def adjust(row: Rows, sequence: Sequence, place: Callable[[Any], Rows]) -> None:
 
     `place` turns a numpy array into the kind of array that `row` is.
     """
+    if (forced := sequence.forced_token) is not None:
+        row[:] = -math.inf
+        row[forced] = 0
+        return
     sampling = sequence.sampling
     if bias := sampling.logit_bias:
         values = [-math.inf if value < -HUGE else within(value) for value in bias.values()]
@@ -86,4 +90,6 @@ def _banned_tokens(sequence: Sequence) -> list[int]:
     for *head, last in filter(None, sampling.banned_sequences):
         if not head or (len(head) <= num_output and sequence.token_ids[-len(head) :] == head):
             banned.append(last)
+    if sequence.decoder_rules:
+        banned += sequence.decoder_rules.banned_tokens(sequence)
     return banned

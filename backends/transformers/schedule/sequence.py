@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ....common.engine import Sampling, TokenLogprob
 
 if TYPE_CHECKING:
+    from ..sample.decoder_rules import DecoderRules
     from ..sample.grammar import GrammarMatcher
     from .speculation import PromptLookup
 
@@ -55,6 +56,9 @@ class Sequence:
     """By block index, a digest of whatever besides ids decides that block's keys and values."""
     hidden_states: list[Any] | None = None
     """Set for a pooling request, which collects these and samples nothing."""
+    num_encoder_tokens: int = 0
+    """How many tokens an encoder reads. The decoder's start token then ends the prompt."""
+    decoder_rules: "DecoderRules | None" = None
 
     num_prompt_tokens: int = field(init=False)
     num_computed: int = 0
@@ -101,8 +105,13 @@ class Sequence:
 
     @property
     def first_text_position(self) -> int:
-        """Where `token_ids` begin to be real ids."""
-        return self.num_prompt_tokens if self.embeddings is not None else 0
+        """Where the ids that the decoder reads begin."""
+        return self.num_prompt_tokens if self.embeddings is not None else self.num_encoder_tokens
+
+    @property
+    def forced_token(self) -> int | None:
+        """The next token, if the checkpoint's generation_config leaves no choice."""
+        return self.decoder_rules.forced_token(self) if self.decoder_rules else None
 
     @property
     def first_needed(self) -> int:

@@ -16,7 +16,6 @@ from enginebay.backends.transformers.run.paged import PagedRunner
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ModelSpec
 from enginebay.common.engine import Feature, PoolRequest
-from enginebay.common.errors import LoadError
 from tests.backends.transformers.helpers import (
     ask,
     assert_drained,
@@ -165,9 +164,3 @@ async def test_16_bits_stay_near_float32(load, tiny, dtype, kernels):
     expected = reference_logprobs(reference_model(tiny()), prompt + reply.token_ids)
     expected = expected[range(19, 31), reply.token_ids].tolist()
     assert [each.logprob for each in reply.logprobs] == pytest.approx(expected, abs=0.3)
-
-
-async def test_encoder_decoder_is_refused(load, tmp_path):
-    transformers.T5Config(architectures=["T5ForConditionalGeneration"]).save_pretrained(tmp_path)
-    with pytest.raises(LoadError, match="encoder-decoder"):
-        await load(str(tmp_path))
