@@ -1,4 +1,8 @@
-"""The sampler for torch. It draws for all rows at once, each by its own settings."""
+"""The sampler for torch. It draws for all rows at once, each by its own settings.
+
+Reading a result from a GPU waits for all of its work. So the sampler reads as late as it can, and
+its own operations are queued while the model still runs.
+"""
 
 import math
 
@@ -6,27 +10,24 @@ import torch
 
 from ....common.engine import Sampling, TokenLogprob
 from ....common.errors import EnginebayError
+from ..run.transfer import upload
 from ..schedule.sequence import Sequence
 from .rules import HUGE, NUM_CANDIDATES, adjust, all_banned, mix_seed, not_a_number, within
 
 
 def sample(rows: list[torch.Tensor], sequences: list[Sequence]) -> list[int | EnginebayError]:
-    logits = torch.stack(rows).float()
-    scores = logits.clone()
+    scores = torch.stack(rows).float()
+    peaks = scores.amax(dim=-1)
     for row, sequence in zip(scores, sequences, strict=True):
-        adjust(row, sequence, lambda array: torch.from_numpy(array).to(logits.device))
+        adjust(row, sequence, lambda array: upload(torch.from_numpy(array), scores.device))
     best, tokens = scores.max(dim=-1)
-    is_sound, has_choice = torch.stack([logits.amax(dim=-1), best]).isfinite().tolist()
-    drawn = [
-        index
-        for index, sequence in enumerate(sequences)
-        if sequence.sampling.temperature > 0 and is_sound[index] and has_choice[index]
-    ]
-    if drawn:
-        tokens[drawn] = _draw(scores[drawn] - best[drawn, None], [sequences[i] for i in drawn])
+    if drawn := [index for index, each in enumerate(sequences) if each.sampling.temperature > 0]:
+        at = _indices(scores, drawn)
+        tokens[at] = _draw(scores[at] - best[at, None], [sequences[index] for index in drawn])
+    results = torch.stack([tokens, peaks.isfinite(), best.isfinite()], dim=1).tolist()
     return [
-        token if sound and free else all_banned() if sound else not_a_number()
-        for token, sound, free in zip(tokens.tolist(), is_sound, has_choice, strict=True)
+        token if is_sound and has_choice else all_banned() if is_sound else not_a_number()
+        for token, is_sound, has_choice in results
     ]
 
 
@@ -62,8 +63,8 @@ def _draw(scores: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
     widths = _candidate_counts(scores, samplings)
     tokens = scores.new_empty(len(scores), dtype=torch.long)
     for width in set(widths):
-        rows = [index for index, each in enumerate(widths) if each == width]
-        group = [samplings[index] for index in rows]
+        members = [index for index, each in enumerate(widths) if each == width]
+        rows, group = _indices(scores, members), [samplings[index] for index in members]
         if width is None:
             tokens[rows] = _gumbel_max(_apply_min_p(scores[rows], group), noise[rows])
         else:
@@ -87,8 +88,8 @@ def _candidate_counts(scores: torch.Tensor, samplings: list[Sampling]) -> list[i
         if each.top_p < 1 and not 0 < each.top_k < vocab_size
     ]
     if by_mass:
-        # All rows at once, since reading a result from a GPU waits for all of its work.
-        masses = scores[by_mass].softmax(dim=-1).topk(few, sorted=False).values.sum(dim=-1)
+        probs = scores[_indices(scores, by_mass)].softmax(dim=-1)
+        masses = probs.topk(few, sorted=False).values.sum(dim=-1)
         for index, mass in zip(by_mass, masses.tolist(), strict=True):
             counts[index] = few if mass > samplings[index].top_p else vocab_size
     return counts
@@ -102,7 +103,8 @@ def candidates(
     if any(each.top_p < 1 for each in samplings):
         total = values.logsumexp(dim=-1, keepdim=True)
         if uncut := [index for index, each in enumerate(samplings) if each.top_k != width]:
-            total[uncut] = scores[uncut].logsumexp(dim=-1, keepdim=True)
+            rows = _indices(scores, uncut)
+            total[rows] = scores[rows].logsumexp(dim=-1, keepdim=True)
         is_past = _is_past_mass((values - total).exp(), [each.top_p for each in samplings])
         values = values.masked_fill(is_past, -math.inf)
     values = _apply_min_p(values, samplings)
@@ -120,7 +122,7 @@ def _is_past_mass(probs: torch.Tensor, masses: list[float]) -> torch.Tensor:
     """True for each token that comes after its row's mass was reached, and never for the first."""
     limits = _column(probs, [mass if mass < 1 else math.inf for mass in masses])
     is_past = (probs.cumsum(dim=-1) >= limits).roll(1, dims=-1)
-    is_past[:, 0] = False
+    is_past[:, 0].fill_(False)
     return is_past
 
 
@@ -143,4 +145,8 @@ def _generator(sequence: Sequence, device: torch.device) -> torch.Generator | No
 
 
 def _column(like: torch.Tensor, values: list[float]) -> torch.Tensor:
-    return like.new_tensor(values)[:, None]
+    return upload(torch.tensor(values, dtype=like.dtype), like.device)[:, None]
+
+
+def _indices(like: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    return upload(torch.tensor(rows), like.device)

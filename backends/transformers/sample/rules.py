@@ -57,7 +57,7 @@ def adjust(row: Rows, sequence: Sequence, place: Callable[[Any], Rows]) -> None:
     sampling = sequence.sampling
     if bias := sampling.logit_bias:
         values = [-math.inf if value < -HUGE else within(value) for value in bias.values()]
-        row[list(bias)] += place(np.array(values, np.float32))
+        row[place(np.fromiter(bias, np.int64))] += place(np.array(values, np.float32))
     if sampling.repetition_penalty != 1:
         window = sampling.repetition_window or len(sequence.token_ids)
         start = max(sequence.first_text_position, len(sequence.token_ids) - window)
@@ -70,7 +70,7 @@ def adjust(row: Rows, sequence: Sequence, place: Callable[[Any], Rows]) -> None:
         seen = place(np.fromiter(counts, np.int64))
         row[seen] -= place(penalties + within(sampling.presence_penalty))
     if banned := _banned_tokens(sequence):
-        row[banned] = -math.inf
+        row[place(np.array(banned))] = place(np.full(len(banned), -np.inf, np.float32))
     if sequence.grammar:
         row[place(sequence.grammar.forbidden(len(row)))] = -math.inf
 
