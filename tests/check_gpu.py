@@ -25,6 +25,7 @@ import numpy as np
 import torch
 import transformers as hf
 
+from enginebay.backends.transformers.run.paged import AttentionKernel
 from enginebay.common.engine import Media
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import Overloaded
@@ -32,6 +33,7 @@ from tests.backends.transformers.helpers import (
     ask,
     greedy,
     random_prompt,
+    reference_logprobs,
     reference_model,
     running_engine,
     tokens_per_second,
@@ -42,15 +44,14 @@ from tests.tiny_vision_models import WRAPPERS, build_vision_model
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
-TEXT_MODELS = [*ARCHITECTURES] if HAS_GPU else ["gpt_oss", "deepseek_v3", "granite_h"]
-WRAPPED_MODELS = [*WRAPPERS] if HAS_GPU else ["gemma3"]
-SEQ2SEQ_MODELS = [*ENCODER_DECODERS] if HAS_GPU else ["t5"]
+CPU_MODELS = ("gpt_oss", "deepseek_v3", "granite_h", "gemma3_image", "t5")
 LLAMA_8B = {
     **{"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336},
     **{"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8},
     "max_position_embeddings": 8192,
 }
 H100_TARGETS = {1: 160, 64: 6000}
+MAX_16_BIT_ERROR = 0.1
 PROMPTS = [random_prompt(length) for length in (29, 1, 7)]
 
 start = partial(running_engine, device=DEVICE, cpu_kernels="off", num_speculative_tokens=0)
@@ -70,9 +71,25 @@ def describe(runner):
 
 async def architecture(name, folder):
     build_text_model(folder, name)
+    model = reference_model(folder)
     async with start_exact(folder, max_num_batched_tokens=16) as engine:
-        await check_text(engine, reference_model(folder))
-        return describe(engine.stepper.runner)
+        await check_text(engine, model)
+        exact = describe(engine.stepper.runner)
+    async with start_exact(folder, dtype="bfloat16") as engine:
+        error = await logprob_error(engine, model)
+        assert error < MAX_16_BIT_ERROR, error
+        return f"{exact}; in bfloat16 {describe(engine.stepper.runner)}, off by {error:.3f}"
+
+
+async def logprob_error(engine, model):
+    """The median, since coarse rounding can send a token to another expert."""
+    replies = await asyncio.gather(*(ask(engine, prompt, 8, logprobs=0) for prompt in PROMPTS))
+    errors = []
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        rows = reference_logprobs(model, prompt + reply.token_ids[:-1])[len(prompt) - 1 :]
+        pairs = zip(rows, reply.logprobs, strict=True)
+        errors += [abs(row[each.token_id].item() - each.logprob) for row, each in pairs]
+    return np.median(errors)
 
 
 async def wrapper(name, folder):
@@ -103,15 +120,18 @@ async def encoder_decoder(name, folder):
 
 
 async def kernel_and_graphs(folder):
-    from enginebay.backends.transformers.kernels.cuda import triton_decode
+    from enginebay.backends.transformers.kernels.cuda import attention
+    from enginebay.backends.transformers.load.triton_layer import TritonLayer
 
     async with start_exact(build_text_model(folder)) as engine:
         runner = engine.stepper.runner
-        if not HAS_GPU:
-            triton_decode.MAX_SHARES = 1
-            runner.decode_kernel = triton_decode.TritonDecode.for_chunks
+        if HAS_GPU:
+            assert {type(layer) for layer in runner.model.model.layers} == {TritonLayer}
+        else:
+            attention.MAX_SHARES = 1
+            runner.kernel = AttentionKernel(attention.TritonAttention.for_chunks, 64)
             runner.capture_graphs(lambda forward: forward, 4, engine.info.context_length)
-        assert runner.decode_kernel == triton_decode.TritonDecode.for_chunks
+        assert runner.kernel.reader == attention.TritonAttention.for_chunks
         assert runner.graphs.sizes == [1, 2, 4]
         await check_text(engine, reference_model(folder), max_tokens=8 if HAS_GPU else 3)
 
@@ -185,13 +205,14 @@ async def main(names):
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     print(torch.cuda.get_device_name() if HAS_GPU else "No GPU: the same steps on the CPU")
-    steps = {name: partial(architecture, name) for name in TEXT_MODELS}
-    steps |= {f"{name}_image": partial(wrapper, name) for name in WRAPPED_MODELS}
-    steps |= {name: partial(encoder_decoder, name) for name in SEQ2SEQ_MODELS}
-    for step in (kernel_and_graphs, preemption, running_out_of_memory, speed):
-        steps[step.__name__] = step
+    models = {name: partial(architecture, name) for name in ARCHITECTURES}
+    models |= {f"{name}_image": partial(wrapper, name) for name in WRAPPERS}
+    models |= {name: partial(encoder_decoder, name) for name in ENCODER_DECODERS}
+    others = (kernel_and_graphs, preemption, running_out_of_memory, speed)
+    steps = models | {step.__name__: step for step in others}
+    names = names or [name for name in steps if HAS_GPU or name not in models or name in CPU_MODELS]
     failed = []
-    for name in names or steps:
+    for name in names:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 print(f"{name}: {await steps[name](folder) or 'passed'}", flush=True)

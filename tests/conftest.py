@@ -31,6 +31,7 @@ def pytest_addoption(parser):
         default="transformers",
         help="the engine that the conformance suite runs on",
     )
+    parser.addoption("--device", default="cpu", help="for the embedded engine's own tests")
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,9 @@ KNOWN_CLASSES = frozenset(
     for name in FAMILIES
 )
 
+Angles = tuple[Tensor, Tensor]
+"""RoPE's cosines and sines."""
+
 
 class FusedLayer(nn.Module):
     """Takes a batch of one row, as the paged path gives."""
@@ -45,35 +48,47 @@ class FusedLayer(nn.Module):
         self._num_heads = [own.q_proj.out_features // dim, own.k_proj.out_features // dim]
         self._signs = self.qkv.weight.new_tensor([-1, 1]).repeat_interleave(dim // 2)
 
-    def forward(
-        self, x: Tensor, *, position_embeddings: tuple[Tensor, Tensor] | None, **_: Any
-    ) -> Tensor:
-        num_tokens, num_heads, dim = x.shape[1], self._num_heads, self._head_dim
-        heads = self.qkv(self.attention_norm(x)).view(1, num_tokens, -1, dim).transpose(1, 2)
-        qk, value = heads.split_with_sizes([sum(num_heads), num_heads[1]], 1)
+    def forward(self, x: Tensor, *, position_embeddings: Angles | None, **_: Any) -> Tensor:
+        num_tokens = x.shape[1]
+        heads = self._project(x).view(1, num_tokens, -1, self._head_dim)
+        rotated = self._rotate(heads, position_embeddings if self._uses_rope else None)
+        query, key = rotated.split_with_sizes(self._num_heads, 1)
+        value = heads[:, :, sum(self._num_heads) :].transpose(1, 2)
+        x = self._add(x, self.output, attend(query, key, value, {}).reshape(1, num_tokens, -1))
+        return self._add(x, self.down, self._gate(x))
+
+    def _project(self, x: Tensor) -> Tensor:
+        return self.qkv(self.attention_norm(x))
+
+    def _rotate(self, heads: Tensor, angles: Angles | None) -> Tensor:
+        """The queries and keys, [1, heads, tokens, dim], after their norms and RoPE."""
+        qk = heads[:, :, : sum(self._num_heads)].transpose(1, 2)
         if self.q_norm and self.k_norm:
-            query, key = qk.split_with_sizes(num_heads, 1)
+            query, key = qk.split_with_sizes(self._num_heads, 1)
             qk = torch.cat([self.q_norm(query), self.k_norm(key)], 1)
-        if self._uses_rope and position_embeddings:
-            cos, sin = position_embeddings
-            qk = qk.roll(dim // 2, -1).mul_(sin * self._signs).addcmul_(qk, cos)
-        query, key = qk.split_with_sizes(num_heads, 1)
-        attended = attend(query, key, value, {}).reshape(1, num_tokens, -1)
-        x = x.add(self.output(attended), alpha=self._residual_scale)
+        if angles is None:
+            return qk
+        cos, sin = angles
+        return qk.roll(self._head_dim // 2, -1).mul_(sin * self._signs).addcmul_(qk, cos)
+
+    def _gate(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
-        return x.add_(self.down(silu(gate).mul_(up)), alpha=self._residual_scale)
+        return silu(gate).mul_(up)
+
+    def _add(self, residual: Tensor, linear: nn.Linear, x: Tensor) -> Tensor:
+        return residual.add(linear(x), alpha=self._residual_scale)
 
 
-def fuse_layers(model: PreTrainedModel) -> None:
-    """Replace each layer that a `FusedLayer` equals. The model must be using our attention."""
+def fuse_layers(model: PreTrainedModel, kind: type[FusedLayer] = FusedLayer) -> None:
+    """Replace each layer that a `kind` equals. The model must be using our attention."""
     # Paths, not layers, so that each original is freed before the next is copied.
     for path in [path for path, module in model.named_modules() if _is_candidate(module)]:
         original = model.get_submodule(path)
         try:
-            fused = FusedLayer(original)
-            if _agree(original, fused):
+            fused = kind(original)
+            if _agree(original, fused, num_tokens=4) and _agree(original, fused, num_tokens=1):
                 model.set_submodule(path, fused)
-        except (AttributeError, TypeError, RuntimeError, LookupError) as error:
+        except Exception as error:  # The class may have changed, or Triton may refuse a kernel.
             log.debug("%s keeps its own code: %r", path, error)
 
 
@@ -88,10 +103,11 @@ def _is_candidate(module: nn.Module) -> bool:
     )
 
 
-def _agree(original: Any, fused: FusedLayer) -> bool:
+def _agree(original: Any, fused: FusedLayer, num_tokens: int) -> bool:
     weight, generator = fused.qkv.weight, torch.Generator().manual_seed(0)
-    x = torch.randn(1, 4, weight.shape[1], generator=generator).to(weight)
-    angles = torch.randn(1, 4, original.self_attn.head_dim, generator=generator).to(weight)
+    x = torch.randn(1, num_tokens, weight.shape[1], generator=generator).to(weight)
+    dim = original.self_attn.head_dim
+    angles = torch.randn(1, num_tokens, dim, generator=generator).to(weight)
     with attending(attend_uncached):
         expected, actual = (
             (layer(x, position_embeddings=(angles.cos(), angles.sin())) - x).float()

@@ -19,7 +19,7 @@ from .. import private
 from ..run import attention
 from ..run.lora import LoraAdapters
 from ..run.media import MediaProcessor
-from ..run.paged import DecodeKernel, PagedRunner
+from ..run.paged import AttentionKernel, PagedRunner
 from ..run.torch_runner import TorchRunner
 from ..run.unpaged import UnpagedRunner
 from ..schedule.sequence import Chunk, Sequence
@@ -84,12 +84,16 @@ class Probe:
         log.info("the model takes the paged path, which batches its %s", layout.describe())
         return layout
 
-    def agrees(self, layout: Layout, kernel: DecodeKernel | None) -> bool:
+    def agrees(self, layout: Layout, kernel: AttentionKernel | None) -> bool:
         """Whether two prompts, computed together in pieces, get their own logits."""
         return self._matches(self.trial_runner(layout, 2, NUM_TOKENS, kernel), self._sequences())
 
     def trial_runner(
-        self, layout: Layout, block_size: int, num_blocks: int, kernel: DecodeKernel | None = None
+        self,
+        layout: Layout,
+        block_size: int,
+        num_blocks: int,
+        kernel: AttentionKernel | None = None,
     ) -> PagedRunner:
         """A runner with memory for two sequences."""
         sizes = {"block_size": block_size, "num_blocks": num_blocks, "num_states": 4}

@@ -13,7 +13,6 @@ import transformers
 from transformers import PreTrainedModel
 
 from ....common.config.schema import ModelConfig
-from ....common.engine import Sampling
 from ....common.errors import LoadError
 from ...shared.lora import stage_loras
 from .. import private
@@ -21,18 +20,17 @@ from ..kernels.cpu.library import Kernels, Unavailable
 from ..kernels.cpu.sparse_decode import SparseDecode
 from ..run.kv_cache import KVCache
 from ..run.lora import LoraAdapters
-from ..run.media import MediaProcessor, modalities
-from ..run.paged import DecodeKernel, PagedRunner
+from ..run.media import MediaProcessor
+from ..run.paged import AttentionKernel, PagedRunner
 from ..run.recurrent import StateCache
 from ..run.torch_runner import TorchRunner
 from ..run.unpaged import UnpagedRunner
-from ..schedule.sequence import Chunk, Sequence
+from . import cuda
 from .arguments import Arguments
 from .capacity import (
     Budget,
     Capacity,
     Footprint,
-    GpuMemory,
     gpu_budget,
     host_budget,
     plan_capacity,
@@ -41,7 +39,7 @@ from .capacity import (
 )
 from .compiled import QUANTIZED_FORMATS, choose_variant
 from .encoder_decoder import build_encoder_decoder
-from .fused_layer import fuse_layers
+from .fused_layer import FusedLayer, fuse_layers
 from .fused_norm import fuse_norms
 from .layout import Layout
 from .linears import compile_linears, openmp_fork
@@ -51,10 +49,6 @@ from .probe import Probe
 log = logging.getLogger(__name__)
 
 AUTO_CLASSES = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText", "AutoModelForCausalLM")
-MEASURED_ROWS = 64
-"""Of logits, in the step that is measured. A larger batch that lacks memory is sampled by row."""
-ENCODER_SHARE = 0.08
-"""Of a GPU's memory, left for media encoders, which the measured step does not run."""
 
 
 @torch.no_grad()
@@ -77,8 +71,8 @@ def load_on_torch(config: ModelConfig, arguments: Arguments) -> tuple[TorchRunne
     runner.weight_bytes = compile_linears(model, kernels, format) if kernels else 0
     runner.weight_bytes += sum(each.nbytes for each in chain(model.parameters(), model.buffers()))
     adapters.attach()
-    if isinstance(runner, PagedRunner) and not config.settings.enforce_eager:
-        _capture_graphs(runner, capacity)
+    if isinstance(runner, PagedRunner) and runner.device.type == "cuda" and runner.kernel:
+        cuda.warm_up(runner, capacity, has_graphs=not config.settings.enforce_eager)
     return runner, capacity
 
 
@@ -89,15 +83,16 @@ def _build_decoder_only(
     probe = Probe(model, adapters, media)
     plan = partial(_plan, config, arguments, model)
     if layout := probe.enable_paging():
+        attention, layer_class = _choose_kernels(probe, layout, model)
         if not adapters.names:  # They hook the layers' own parts.
-            fuse_layers(model)
+            fuse_layers(model, layer_class)
         trial = partial(probe.trial_runner, layout, num_blocks=1)
-        capacity = plan(layout.footprint, partial(_run_largest_step, trial))
+        capacity = plan(layout.footprint, lambda size: cuda.run_step(trial(size), size))
         caches = _allocate(layout, capacity, model.device)
-        runner = PagedRunner(model, adapters, *caches, _decode_kernel(probe, layout, model))
+        runner = PagedRunner(model, adapters, *caches, attention)
     else:
         footprint, unpaged = probe.unpaged_footprint(), UnpagedRunner(model, adapters)
-        capacity = plan(footprint, partial(_run_largest_step, lambda _: unpaged))
+        capacity = plan(footprint, partial(cuda.run_step, unpaged))
         runner = UnpagedRunner(model, adapters, resumes_prompts=probe.resumes_prompts())
         if not probe.interleaves():
             log.info("requests wait for each other, as the model keeps state outside its cache")
@@ -163,7 +158,7 @@ def _plan(
         num_tokens, num_seqs = step_size(config, arguments, is_gpu=True)
         context = wanted_context(config)
         num_tokens = min(num_tokens, context)
-        memory = _measure_gpu(model, partial(run_step, num_tokens))
+        memory = cuda.measure_gpu(model, partial(run_step, num_tokens))
         # Blocks are whole, and a window may lie across one more.
         slack = 3 * arguments.block_size
         one = footprint.of_sequence(context + slack, num_tokens + slack)
@@ -172,34 +167,6 @@ def _plan(
         num_bytes = gpu_budget(memory, one, num_seqs * one, config.settings.gpu_memory_utilization)
     budget = Budget(num_bytes, is_committed=True, is_gpu=True)
     return plan_capacity(config, arguments, budget, footprint)
-
-
-def _run_largest_step(trial_runner: Callable[[int], TorchRunner], num_tokens: int) -> None:
-    """`trial_runner` makes a runner for one sequence of a given length."""
-    runner, num_rows = trial_runner(num_tokens), min(num_tokens, MEASURED_ROWS)
-    sampling = Sampling(temperature=1.0, top_p=0.9)
-    sequence = Sequence([0] * num_tokens, sampling, blocks=[0], next_state=0)
-    (rows,) = runner.run([Chunk(sequence, 0, num_tokens, num_rows)])
-    runner.sampler.sample(list(rows), [sequence] * num_rows)
-
-
-def _measure_gpu(model: PreTrainedModel, run_step: Callable[[], object]) -> GpuMemory:
-    device = model.device
-    torch.cuda.reset_peak_memory_stats(device)
-    try:
-        run_step()
-    except torch.OutOfMemoryError as error:
-        raise LoadError(
-            f"the weights fit on {device}, but one step does not; lower max_num_batched_tokens, "
-            "or use a smaller model or quantization"
-        ) from error
-    weights = torch.cuda.memory_allocated(device)
-    step = torch.cuda.max_memory_allocated(device) - weights
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    if modalities(model):
-        step = max(step, min(round(total * ENCODER_SHARE), free // 2))
-    return GpuMemory(total=total, free=free, weights=weights, step=step)
 
 
 def _allocate(
@@ -217,27 +184,13 @@ def _allocate(
         raise capacity.too_large_for(str(device)) from error
 
 
-def _decode_kernel(probe: Probe, layout: Layout, model: PreTrainedModel) -> DecodeKernel | None:
+def _choose_kernels(
+    probe: Probe, layout: Layout, model: PreTrainedModel
+) -> tuple[AttentionKernel | None, type[FusedLayer]]:
+    """The device's attention kernel, if it has one, and its kind of fused layer."""
     if model.device.type == "cpu":
         is_float32 = all(spec.dtype == torch.float32 for spec in layout.attention)
-        return SparseDecode if is_float32 else None
-    if model.device.type != "cuda":
-        return None
-    try:
-        from ..kernels.cuda.triton_decode import TritonDecode
-
-        if probe.agrees(layout, TritonDecode.for_chunks):
-            return TritonDecode.for_chunks
-        reason = "it changes the logits"
-    except Exception as error:  # Triton may be absent, or lack a compiler or support for this GPU.
-        reason = repr(error)
-    log.warning("decoding without the Triton kernel or CUDA graphs, which is slower: %s", reason)
-    return None
-
-
-def _capture_graphs(runner: PagedRunner, capacity: Capacity) -> None:
-    if runner.device.type != "cuda" or runner.decode_kernel is None:
-        return
-    from ..run.graphs import CudaCapture
-
-    runner.capture_graphs(CudaCapture(), capacity.max_num_seqs, capacity.context_length)
+        return AttentionKernel(SparseDecode) if is_float32 else None, FusedLayer
+    if model.device.type == "cuda" and (kernels := cuda.triton_kernels(probe, layout, model)):
+        return kernels
+    return None, FusedLayer

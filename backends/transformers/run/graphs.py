@@ -12,11 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..kernels.cuda.triton_decode import TritonDecode, block_tables
+from ..kernels.cuda.attention import TritonAttention, block_tables
 from ..schedule.sequence import Chunk
 from .attention import Batch, attending
 from .paged import PagedRunner, rope_positions
 from .recurrent import StateGroup
+from .transfer import upload
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ class DecodeGraphs:
             kind: self._inputs.new_full(shape, cache.spare_blocks[kind], dtype=torch.int32)
             for kind in cache.kinds
         }
+        self._offsets = torch.arange(shape[0] + 1, device=cache.device)
         self._logits = torch.empty(0)
         self._replays: dict[int, Forward] = {}
         failures: dict[int, str] = {}
@@ -88,11 +90,12 @@ class DecodeGraphs:
         count = len(chunks)
         size = self.sizes[bisect_left(self.sizes, count)]
         columns = [*map(self._column, chunks)] + [self._padding] * (size - count)
-        self._inputs[:, :size].copy_(torch.tensor(columns).T)
+        self._inputs[:, :size].copy_(upload(torch.tensor(columns), self._cache.device).T)
         for kind, fixed in self._tables.items():
             tables = block_tables(chunks, is_sliding=kind)
-            fixed[:count, : tables.shape[1]].copy_(tables)
-            fixed[count:size, 0] = self._cache.spare_blocks[kind]
+            fixed[:count, : tables.shape[1]].copy_(upload(tables, fixed.device))
+            if count < size:
+                fixed[count:size, 0].fill_(self._cache.spare_blocks[kind])
         self._replays[size]()
         return self._logits[:count].clone()
 
@@ -111,7 +114,7 @@ class DecodeGraphs:
         batch = Batch(
             cache=self._cache,
             slots=dict(zip(self._cache.kinds, slots, strict=True)),
-            readers=[TritonDecode(self._cache, tables, lengths)],
+            readers=[TritonAttention(self._cache, tables, lengths, self._offsets, [1] * size)],
             positions=positions,
             is_long=is_long,
             states=self._runner.states,

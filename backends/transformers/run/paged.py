@@ -1,6 +1,7 @@
 """Runs all of a step's chunks in one forward pass, over the paged KV cache and the states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any
@@ -21,8 +22,19 @@ from .torch_runner import TorchRunner
 if TYPE_CHECKING:
     from .graphs import Capture, DecodeGraphs
 
-DecodeKernel = Callable[[KVCache, list[Chunk]], Reader]
-"""Makes one reader for many chunks of one token each."""
+
+@dataclass(frozen=True, slots=True)
+class AttentionKernel:
+    reader: Callable[[KVCache, list[Chunk]], Reader]
+    """Makes one reader for many chunks."""
+    max_tokens: int = 1
+    """The longest chunk that it takes."""
+
+    def takes(self, chunk: Chunk) -> bool:
+        """No kernel lets an image's tokens see later ones."""
+        spans = chunk.sequence.media.spans if chunk.sequence.media and len(chunk) > 1 else ()
+        has_span = any(chunk.start < span.stop <= chunk.end for span in spans)
+        return len(chunk) <= self.max_tokens and not has_span
 
 
 class PagedRunner(TorchRunner):
@@ -32,13 +44,13 @@ class PagedRunner(TorchRunner):
         adapters: LoraAdapters,
         cache: KVCache,
         states: StateCache | None = None,
-        decode_kernel: DecodeKernel | None = None,
+        kernel: AttentionKernel | None = None,
     ) -> None:
         super().__init__(model, adapters)
         self.cache = cache
         self.states = states
         self.takes_drafts = states is None
-        self.decode_kernel = decode_kernel
+        self.kernel = kernel
         self._encoders = Encoders(model, adapters)
         self.graphs: DecodeGraphs | None = None
 
@@ -103,28 +115,34 @@ class PagedRunner(TorchRunner):
 
     def _batch(self, chunks: list[Chunk]) -> Batch:
         cache = self.cache
-        readers: list[Reader] = []
-        groups: list[list[Chunk]] = []
-        for is_single, run in groupby(chunks, lambda chunk: len(chunk) == 1):
-            adjacent = list(run)
-            groups += [adjacent] if is_single else [[chunk] for chunk in adjacent]
-            if is_single and self.decode_kernel:
-                readers.append(self.decode_kernel(cache, adjacent))
-            else:
-                readers += [ChunkReader(cache, chunk) for chunk in adjacent]
         batch = Batch(
             cache=cache,
             slots={kind: self._slots(chunks, is_sliding=kind) for kind in cache.kinds},
-            readers=readers,
+            readers=[],
             positions=self._tensor([at for c in chunks for at in range(c.start, c.end)]),
             states=self.states,
         )
         if self.rope_switch:
             batch.is_long = self._tensor([c.sequence.is_long for c in chunks for _ in c.token_ids])
-        for group in groups if self.states else ():
-            slots = self._tensor([self.state_slots(chunk) for chunk in group])
-            batch.state_groups.append(StateGroup(sum(map(len, group)), *slots.T.contiguous()))
+        for is_single, run in groupby(chunks, lambda chunk: len(chunk) == 1):
+            adjacent = list(run)
+            batch.readers += self._readers(adjacent)
+            if self.states:
+                groups = [adjacent] if is_single else [[chunk] for chunk in adjacent]
+                batch.state_groups += map(self._state_group, groups)
         return batch
+
+    def _readers(self, chunks: list[Chunk]) -> Iterator[Reader]:
+        kernel = self.kernel
+        for is_taken, run in groupby(chunks, lambda chunk: kernel and kernel.takes(chunk)):
+            if kernel and is_taken:
+                yield kernel.reader(self.cache, list(run))
+            else:
+                yield from (ChunkReader(self.cache, chunk) for chunk in run)
+
+    def _state_group(self, chunks: list[Chunk]) -> StateGroup:
+        slots = self._tensor([self.state_slots(chunk) for chunk in chunks])
+        return StateGroup(sum(map(len, chunks)), *slots.T.contiguous())
 
     def state_slots(self, chunk: Chunk) -> tuple[int, int]:
         """The slot of recurrent state that the chunk reads, and the one that it writes."""

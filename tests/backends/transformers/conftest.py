@@ -20,12 +20,13 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-async def load():
-    """Starts engines in this process, on the CPU, and closes them after the test."""
+async def load(request):
+    """Starts engines in this process, on `--device`, and closes them after the test."""
+    device = request.config.getoption("--device")
     async with contextlib.AsyncExitStack() as engines:
 
         async def start(model, adapters=(), **engine_args):
-            engine_args = {"device": "cpu", "dtype": "float32"} | engine_args
+            engine_args = {"device": device, "dtype": "float32"} | engine_args
             return await engines.enter_async_context(running_engine(model, adapters, **engine_args))
 
         yield start

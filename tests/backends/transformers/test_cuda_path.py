@@ -1,16 +1,24 @@
-"""The CUDA path's logic, on a CPU: Triton's interpreter runs the kernel, and replay is a rerun."""
+"""The CUDA path's logic, on a CPU: Triton's interpreter runs the kernels, and replay is a rerun."""
 
 import asyncio
+import json
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from enginebay.backends.transformers.load import torch_path
+from enginebay.backends.transformers.load.fused_layer import fuse_layers
+from enginebay.backends.transformers.run import attention
 from enginebay.backends.transformers.run.chunk_reader import ChunkReader
 from enginebay.backends.transformers.run.kv_cache import KVCache, LayerSpec
 from enginebay.backends.transformers.schedule.sequence import Chunk, Sequence
 from tests.backends.transformers.helpers import ask, greedy, random_prompt, reference_model
+from tests.tiny_models import DECODER
 
 
 @pytest.fixture
@@ -22,10 +30,10 @@ def kernel(monkeypatch):
         for name, value in list(vars(module).items()):
             if isinstance(value, triton.JITFunction):
                 monkeypatch.setattr(module, name, triton.jit(value.fn))
-    from enginebay.backends.transformers.kernels.cuda import triton_decode
+    from enginebay.backends.transformers.kernels.cuda import attention as module
 
-    monkeypatch.setattr(triton_decode, "MAX_SHARES", 2)
-    return triton_decode.TritonDecode.for_chunks
+    monkeypatch.setattr(module, "MAX_SHARES", 2)
+    return module.TritonAttention.for_chunks
 
 
 @pytest.mark.parametrize(
@@ -37,25 +45,74 @@ def kernel(monkeypatch):
         (4, 1, 64, None, torch.float16, {}),
     ],
 )
-def test_kernel_equals_torch(kernel, heads, kv_heads, dim, window, dtype, extras):
+@pytest.mark.parametrize(
+    ("sizes", "num_programs"), [((1, 1, 1), 512), ((1, 19, 22), 512), ((1, 5, 3), 1)]
+)
+def test_attention_equals_torch(
+    kernel, monkeypatch, heads, kv_heads, dim, window, dtype, extras, sizes, num_programs
+):
+    monkeypatch.setattr(f"{kernel.__module__}.TARGET_PROGRAMS", num_programs)
     torch.manual_seed(0)
     spec = LayerSpec(heads, kv_heads, dim, 0.2, window, dtype, **extras)
-    cache = KVCache([spec], 120, 4, torch.device("cpu"))
+    cache = KVCache([spec], 60, 4, torch.device("cpu"))
     (layer,) = cache.layers
     chunks = []
     for tensor in (layer.keys, layer.values):
         tensor.fill_(torch.nan)
-    for blocks, length in zip(torch.randperm(120).split(40), (1, 150, 22), strict=True):
-        chunks.append(Chunk(Sequence([], blocks=blocks.tolist()), length - 1, length, 1))
+    for blocks, length, size in zip(torch.randperm(60).split(20), (1, 75, 22), sizes, strict=True):
+        chunks.append(Chunk(Sequence([], blocks=blocks.tolist()), length - size, length, 1))
         slots = cache.slot_tensor(blocks.tolist(), 0, length)
         for tensor in (layer.keys, layer.values):
             tensor[:, :, slots] = torch.randn(1, kv_heads, length, dim, dtype=dtype)
-    query = torch.randn(1, heads, 3, dim, dtype=dtype)
-    expected = [ChunkReader(cache, c)(query[:, :, i : i + 1], layer) for i, c in enumerate(chunks)]
+    query = torch.randn(1, heads, sum(sizes), dim, dtype=dtype)
+    parts = zip(chunks, query.split(sizes, 2), strict=True)
+    expected = torch.cat([ChunkReader(cache, chunk)(part, layer) for chunk, part in parts], 1)
     tolerance = 1e-5 if dtype == torch.float32 else 5e-3
-    assert torch.allclose(
-        kernel(cache, chunks)(query, layer), torch.cat(expected, 1), atol=tolerance
-    )
+    assert torch.allclose(kernel(cache, chunks)(query, layer), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("qwen3", {"attention_bias": True}),
+        ("granite", {"mlp_bias": True, "residual_multiplier": 0.3}),
+        ("smollm3", {"no_rope_layers": [0]}),
+    ],
+)
+@torch.no_grad()
+def test_the_triton_layer_equals_the_models_own(kernel, monkeypatch, model_type, fields):
+    from enginebay.backends.transformers.kernels.cuda import layer
+    from enginebay.backends.transformers.load.triton_layer import TritonLayer
+
+    # No size is a multiple of a tile's.
+    monkeypatch.setattr(layer, "ROWS", 16)
+    monkeypatch.setattr(layer, "TILE", 16)
+    shape = {"hidden_size": 36, "intermediate_size": 42, "num_attention_heads": 3, "head_dim": 12}
+    shape |= {"num_key_value_heads": 1, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **DECODER | shape | fields)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention.NAME)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.uniform_(0.5, 1.5)
+    prompts = [torch.tensor([random_prompt(length)]) for length in (1, 3)]
+    with attention.attending(attention.attend_uncached):
+        expected = [model(ids, use_cache=False).logits for ids in prompts]
+        fuse_layers(model, TritonLayer)
+        actual = [model(ids, use_cache=False).logits for ids in prompts]
+    assert type(model.model.layers[0]) is TritonLayer
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("capability", "shared_kib"), [(86, 99), (90, 227)])
+def test_the_kernels_compile_and_fit_in_shared_memory(tmp_path, capability, shared_kib):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.backends.transformers.compile_kernels", str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    shared_bytes = json.loads(subprocess.check_output(command, env=environment))
+    assert len(shared_bytes) == 5
+    assert max(shared_bytes.values()) <= shared_kib << 10
 
 
 @pytest.mark.parametrize(
