@@ -7,6 +7,7 @@ from enginebay.common.config.hub import locate
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+FLAN_T5 = "google/flan-t5-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 NER = "dslim/bert-base-NER"

@@ -42,7 +42,7 @@ ENCODER_DECODERS = {
 }
 
 
-def build_encoder_decoder(folder, model_type, tokenizer=None, **generation_config):
+def build_encoder_decoder(folder, model_type, tokenizer=None, overrides=None, **generation_config):
     """Save one of `ENCODER_DECODERS`, and return its folder. Its prompts end in EOS."""
     if tokenizer is None:
         tokenizer = build_tokenizer()
@@ -50,7 +50,9 @@ def build_encoder_decoder(folder, model_type, tokenizer=None, **generation_confi
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
             single=f"$A {tokenizer.eos_token}", special_tokens=[(tokenizer.eos_token, EOS)]
         )
-    config = hf.CONFIG_MAPPING[model_type](**deepcopy(ENCODER_DECODERS[model_type]))
+    config = hf.CONFIG_MAPPING[model_type](
+        **deepcopy(ENCODER_DECODERS[model_type]) | (overrides or {})
+    )
     save_model(folder, hf.AutoModelForSeq2SeqLM, config, tokenizer)
     saved = hf.GenerationConfig.from_pretrained(folder)
     saved.update(**generation_config)

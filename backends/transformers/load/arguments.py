@@ -22,6 +22,8 @@ class Arguments(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: Count | None = None
     block_size: Annotated[int, Meta(ge=1, le=1024)] = 16
     num_speculative_tokens: Annotated[int, Meta(ge=0, le=64)] | None = None
+    forced_bos_token: str | None = None
+    """An encoder-decoder model's first token, which names the language to translate into."""
     cpu_kernels: str | bool = "auto"
     """YAML reads a bare `off` as false."""
     pack_weights: bool = True

@@ -35,7 +35,7 @@ def build_encoder_decoder(
     """`plan` sizes the cache for the device, as it does for any model on torch."""
     runner = EncoderDecoderRunner(model, adapters)
     generation_config: Any = model.generation_config
-    runner.decoder_rules = read_decoder_rules(config, generation_config.to_dict())
+    runner.decoder_rules = read_decoder_rules(config, arguments, generation_config.to_dict())
     try:
         runner.vocab_size, footprint = _measure(runner)
     except Exception as error:  # A model's own code may object in any way.
