@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 AMD_DEVICE = Path("/dev/kfd")
+VARIANT_FILE = Path(sys.prefix, "variant")
+"""Only a package has this file. It has no install.sh, so its fix is another variant."""
 HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 OLDEST_DRIVERS = {"12": 525, "13": 580}
 """The oldest NVIDIA driver for each major version of CUDA."""
@@ -62,14 +64,16 @@ def explain_unusable_gpu(engine: str) -> str | None:
 
 
 def explain_nvidia(gpu: NvidiaGpu, build: TorchBuild, engine: str) -> str | None:
-    reinstall = f"run ./install.sh {engine} again"
+    is_package = VARIANT_FILE.exists()
+    reinstall = "install another package" if is_package else f"run ./install.sh {engine} again"
     if engine == "transformers":
         older = f"{reinstall} for a CUDA 12 build"
     else:
         older = "use the transformers engine, which has a CUDA 12 build"
     needed = OLDEST_DRIVERS.get((build.cuda or "").partition(".")[0], 0)
     if build.cuda is None:
-        cause = f"it was built without CUDA; {reinstall}"
+        fix = "install the cuda13 or cuda12 package" if is_package else reinstall
+        cause = f"it was built without CUDA; {fix}"
     elif _number(gpu.capability) < build.oldest_capability:
         cause = f"it has no kernels for compute capability {gpu.capability}; {older}"
     elif build.sees_gpu:
@@ -88,7 +92,8 @@ def explain_amd(build: TorchBuild, engine: str) -> str | None:
     if build.hip:
         cause = f"ROCm finds no device; check that it supports the card, and access to {AMD_DEVICE}"
     elif engine == "transformers":
-        cause = "it was built without ROCm; install ROCm, and run ./install.sh again"
+        fix = "the rocm package" if VARIANT_FILE.exists() else "ROCm, and run ./install.sh again"
+        cause = f"it was built without ROCm; install {fix}"
     else:
         cause = f"it was built without ROCm; give a ROCm build to ./install.sh {engine} --python"
     return f"torch {build.version} cannot use this machine's AMD GPU: {cause}"

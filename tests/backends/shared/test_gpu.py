@@ -43,6 +43,13 @@ def test_an_amd_card():
     assert gpu.explain_amd(TorchBuild(version="2", hip="7.2", sees_gpu=True), "vllm") is None
 
 
+def test_in_a_package_the_fix_is_another_variant(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "VARIANT_FILE", tmp_path)
+    build = TorchBuild(version="2.15.0+cpu")
+    assert "cuda12 package" in gpu.explain_nvidia(card("580.1", "9.0"), build, "transformers")
+    assert "rocm package" in gpu.explain_amd(build, "transformers")
+
+
 @pytest.fixture
 def unusable_gpu(tmp_path, monkeypatch):
     """nvidia-smi lists a card that torch cannot see, whatever this machine has."""
