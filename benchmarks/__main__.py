@@ -7,6 +7,7 @@ from .cpu import bandwidth, large, neighbours, small
 from .embedded import embedded, prefix, speculation
 from .growth import growth
 from .overhead import sglang, vllm
+from .package import package
 from .parser import parser
 from .quality import quality, quality_large
 from .start import start
@@ -15,7 +16,7 @@ from .transport import flat_out, paced, protocols, tensors
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(small, large, bandwidth, neighbours, start, quality, quality_large),
+        *(small, large, bandwidth, neighbours, start, package, quality, quality_large),
         *(embedded, architectures, speculation, prefix, vllm, sglang),
         *(paced, flat_out, protocols, tensors, parser, growth),
     )

@@ -1,21 +1,25 @@
 """What a model swap costs: the time from spawn to first token, and the memory after a chat."""
 
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import psutil
 
 from enginebay.services.localai import backend_pb2 as pb
-from enginebay.services.localai.client import spawn_backend
+from enginebay.services.localai.client import BackendClient, spawn_backend
 
 from . import sides
 from .compare import Bench, console
 
 MODEL = "ibm-granite/granite-4.0-350m"
 QUESTION = {"role": "user", "content": "What is the capital of France?"}
+CHAT = {"UseTokenizerTemplate": True, "Messages": [QUESTION]}
 BARE_SCRIPT = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained({MODEL!r})
@@ -36,14 +40,19 @@ def start(bench: Bench) -> None:
     console.print(f"resident {resident / 1e6:,.0f} MB, with weights of {weights / 1e6:,.0f} MB")
 
 
+@contextlib.contextmanager
+def first_token(root: Path, options: Sequence[str] = ()) -> Iterator[tuple[BackendClient, float]]:
+    """Spawns the run.sh in `root`. Yields its client, and the seconds until the first token."""
+    started, env = time.perf_counter(), os.environ | sides.QUIET
+    with spawn_backend([str(root / "run.sh")], env=env, stderr=subprocess.DEVNULL) as client:
+        client.load(pb.ModelOptions(Model=MODEL, Options=options))
+        client.call("Predict", pb.PredictOptions(Tokens=1, **CHAT))
+        yield client, time.perf_counter() - started
+
+
 def _enginebay() -> tuple[float, int, int]:
-    started, chat = time.perf_counter(), {"UseTokenizerTemplate": True, "Messages": [QUESTION]}
-    command, env = [str(sides.ROOT / "run.sh")], os.environ | sides.QUIET
-    with spawn_backend(command, env=env, stderr=subprocess.DEVNULL) as client:
-        client.load(pb.ModelOptions(Model=MODEL))
-        client.call("Predict", pb.PredictOptions(Tokens=1, **chat))
-        seconds = time.perf_counter() - started
-        client.call("Predict", pb.PredictOptions(Tokens=64, IgnoreEOS=True, **chat))
+    with first_token(sides.ROOT) as (client, seconds):
+        client.call("Predict", pb.PredictOptions(Tokens=64, IgnoreEOS=True, **CHAT))
         resident = sum(each.memory_info().rss for each in psutil.Process().children(recursive=True))
         return seconds, resident, client.call("Status").memory.breakdown["weights"]
 
