@@ -11,12 +11,15 @@ INSTALL_INPUTS := install.sh pyproject.toml setup.py backends/transformers/requi
 	$(wildcard backends/transformers/kernels/cpu/src/*)
 INSTALLED := .venvs/transformers/.installed
 DEV := .venvs/transformers/.installed-dev
+# Names as plain as these are often set for other reasons, so they count only as make's arguments.
+argument = $(if $(filter command line,$(origin $1)),$(if $($1),$2 '$($1)'))
+PACKAGE_ARGS := $(ENGINE) $(call argument,VARIANT,--variant) $(call argument,NAME,--name)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test coverage test-slow engine-envs test-engines test-clients check-vllm lint proto check-proto \
-	check-gpu bench soak package
+	check-gpu bench soak wheel package image gallery
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
@@ -81,8 +84,17 @@ soak: $(DEV) ## Run 100,000 mixed requests on the scripted engine, then 20 minut
 	$(BIN)/python -m tests.soak --engine scripted --requests 100000
 	$(BIN)/python -m tests.soak --engine transformers --minutes 20
 
-package: ## Build a self-contained directory for `local-ai backends install` (ENGINE=vllm for another)
-	$(WITH_UV) scripts/package.sh $(ENGINE)
+wheel: ## Build the wheel and the source archive, in dist/
+	$(WITH_UV) uv build --python "$$(find_python)"
+
+package: ## Build a self-contained directory for `local-ai backends install` (ENGINE=, VARIANT=, NAME=)
+	scripts/package.sh $(PACKAGE_ARGS)
+
+image: ## The same, and an OCI archive of it for `local-ai backends install ocifile://...`
+	scripts/package.sh $(PACKAGE_ARGS) --image
+
+gallery: ## Write dist/gallery.yaml, LocalAI's index of the images in REPOSITORY=HOST/PATH
+	source scripts/uv.sh && "$$(find_python)" -m scripts.gallery '$(REPOSITORY)' dist/gallery.yaml
 
 $(INSTALLED): $(INSTALL_INPUTS)
 	./install.sh

@@ -8,11 +8,13 @@ engines=$(cd "$root/backends" && for file in */requirements.txt; do printf '%s '
 
 usage() {
   cat <<USAGE
-usage: ./install.sh [ENGINE] [--python PATH] [--dev]
+usage: ./install.sh [ENGINE] [--python PATH] [--dev] [--variant VARIANT]
 
   ENGINE         one of: $engines(the default is transformers)
   --python PATH  use the environment of this interpreter, which has the engine already
   --dev          add the tools for tests and linting
+  --variant V    for \`make package\`: make .venvs/ENGINE-V/ for that hardware instead of this
+                 machine's; one of: cpu cuda12 cuda13 rocm
 
 torch's build is chosen by the hardware. UV_TORCH_BACKEND (cpu, cu126, rocm7.2, ...) overrules that.
 USAGE
@@ -20,11 +22,12 @@ USAGE
 say() { echo "==> $*" >&2; }
 fail() { echo "install.sh: $*" >&2; exit 1; }
 
-engine=transformers python='' extras=()
+engine=transformers python='' variant='' extras=()
 while (($#)); do
   case $1 in
     --python) python=${2:?--python needs a path}; shift ;;
     --python=*) python=${1#*=} ;;
+    --variant) variant=${2:?--variant needs a value}; shift ;;
     --dev) extras+=(--group dev) ;;
     -h | --help) usage; exit ;;
     *)
@@ -35,17 +38,19 @@ while (($#)); do
   shift
 done
 if [[ -n $python ]]; then
+  [[ -z $variant ]] || fail "--python uses your own build, which has no variants; give one of them"
   python=$(command -v "$python") || fail "--python names no program; give the path of an interpreter"
   [[ $python == /* ]] || python=$PWD/$python
 fi
 
 cd "$root"
-environment=$PWD/.venvs/$engine
+environment=$PWD/.venvs/$engine${variant:+-$variant}
 requirements=backends/$engine/requirements.txt
 # shellcheck source=scripts/uv.sh
 source scripts/uv.sh
 # shellcheck source=scripts/torch.sh
 source scripts/torch.sh
+if [[ -n $variant ]]; then assume_hardware "$variant"; else hardware=$(find_hardware); fi
 ensure_uv
 
 # An engine's install.env may set these.
@@ -58,9 +63,8 @@ uv_flags=()       # More arguments for `uv pip install`.
 install() { uv pip install --compile-bytecode "$@"; }
 
 install_engine() {
-  local wanted hardware
+  local wanted
   wanted=${python_version:-$(find_python)}
-  hardware=$(find_hardware)
   if [[ $engine != transformers && $hardware != cuda13 ]]; then
     say "The official $engine needs an NVIDIA GPU, Turing or later, with a driver of 580 or later."
     say "It cannot generate here: use the default engine (./install.sh), or your own build (--python PATH)."
@@ -99,6 +103,7 @@ adopt_environment() {
 }
 
 if [[ -n $python ]]; then adopt_environment; else install_engine; fi
+[[ -z $variant ]] || exit 0
 # An editable install compiles nothing, and the checkout may be read-only when LocalAI runs it.
 "${python:-$environment/bin/python}" -m compileall -q common backends services
 if ! problem=$(check_gpu "${python:-$environment/bin/python}"); then say "Warning: $problem"; fi

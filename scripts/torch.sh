@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # Chooses the embedded engine's build of torch. install.sh sources this, and its variables are used.
 
 CUDA12_PINS=backends/transformers/cuda12.txt
@@ -16,6 +16,20 @@ find_hardware() {
   fi
 }
 
+# Sets `hardware`, and the build of torch, to those of a package's variant.
+assume_hardware() {
+  [[ $engine == transformers || $1 == cuda13 ]] ||
+    fail "the official $engine is built only for CUDA 13, so its one variant is cuda13"
+  unset UV_TORCH_BACKEND
+  case $1 in
+    cpu) hardware=none ;;
+    cuda13) hardware=cuda13 ;;
+    cuda12) hardware=cuda12 UV_TORCH_BACKEND=cu126 ;;
+    rocm) hardware=amd UV_TORCH_BACKEND=rocm7.2 ;;
+    *) fail "there is no variant named '$1'; choose from cpu, cuda12, cuda13 and rocm" ;;
+  esac
+}
+
 # Fails, and prints why, if the machine has a GPU that this interpreter's torch cannot use.
 check_gpu() { "$1" -P -m enginebay.backends.shared.gpu "$engine"; }
 
@@ -29,7 +43,7 @@ install_torch() {
       none) backend=cpu ;;
     esac
     # A torch that suits the machine stays. Without a GPU, any build does.
-    if [[ -e $environment/bin/torchrun ]] && check_gpu "$environment/bin/python" >/dev/null; then
+    if [[ -z $variant && -e $environment/bin/torchrun ]] && check_gpu "$environment/bin/python" >/dev/null; then
       grep -qs "^__version__ = .*+cu12" "$environment"/lib/*/site-packages/torch/version.py &&
         uv_flags+=(--override "$CUDA12_PINS")
       return 0
@@ -50,7 +64,9 @@ install_torch() {
     install "${flags[@]}" --torch-backend "$backend" <<<"$pins"
     [[ $backend == cu12* ]] && uv_flags+=(--override "$CUDA12_PINS")
   elif [[ -n ${UV_TORCH_BACKEND:-} ]]; then
-    fail "PyTorch's index is out of reach, or has no $backend build of $(head -1 <<<"$pins"); check UV_TORCH_BACKEND"
+    local fix="check UV_TORCH_BACKEND"
+    [[ -n $variant ]] && fix="the $variant variant needs it"
+    fail "PyTorch's index is out of reach, or has no $backend build of $(head -1 <<<"$pins"); $fix"
   else
     say "torch's $backend build is out of reach: using the default one, which runs on a CPU or CUDA 13"
   fi

@@ -81,6 +81,24 @@ class TestTorchBuild:
         done = install("580.1, 9.0", UV_TORCH_BACKEND="xpu", INDEX_IS_DOWN="1")
         assert done.returncode == 1 and "UV_TORCH_BACKEND" in done.stderr
 
+    @pytest.mark.parametrize(
+        ("variant", "backend"), [("cpu", "cpu"), ("cuda12", "cu126"), ("rocm", "rocm7.2")]
+    )
+    def test_a_variant_ignores_the_machine_and_its_environment(self, install, variant, backend):
+        done = install("580.1, 9.0", "--variant", variant, UV_TORCH_BACKEND="xpu")
+        assert done.returncode == 0, done.stderr
+        assert f"--torch-backend {backend}" in done.installs[0]
+        assert all(f".venvs/transformers-{variant} " in call for call in done.installs)
+
+    def test_a_variant_that_cannot_be_had_is_refused(self, install):
+        for args, cause in (
+            (("--variant", "cuda12"), "the cuda12 variant needs it"),
+            (("--variant", "gpu"), "choose from cpu"),
+            (("vllm", "--variant", "cpu"), "its one variant is cuda13"),
+        ):
+            done = install(None, *args, INDEX_IS_DOWN="1")
+            assert done.returncode == 1 and cause in done.stderr
+
     def test_a_second_run_replaces_only_a_torch_that_cannot_use_the_gpu(self, install, tmp_path):
         install("580.1, 9.0")
         programs = tmp_path / ".venvs/transformers/bin"

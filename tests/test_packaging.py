@@ -1,5 +1,6 @@
 """Enginebay away from its checkout: as a wheel, from a git URL, and as a packaged folder."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,13 +8,16 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from enginebay.backends import ENGINES
 from enginebay.services.localai import backend_pb2 as pb
 from enginebay.services.localai.client import spawn_backend
-from tests.checkpoints import SMOLLM, fetch
+from tests.checkpoints import CROSS_ENCODER, MINILM, SMOLLM, SMOLVLM, fetch
+from tests.conformance.conftest import SMALL_IMAGES
+from tests.conformance.test_media import picture
 from tests.frontend.frontend import LOCALAI_BIN, Site
 from tests.harness import ROOT, chat
 
@@ -23,16 +27,14 @@ SOURCES += ("README.md", "LICENSE")
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 
 
-def run(*command, cwd):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+def run(*command, **kwargs):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **kwargs)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
     return result.stdout
 
 
-@pytest.fixture
-def checkout(tmp_path):
-    """A copy to build in, and to delete before the result runs."""
-    copy = tmp_path / "checkout"
+def copy_sources(copy):
+    """A checkout to build in, and to delete before the result runs."""
     copy.mkdir()
     for name in SOURCES:
         if (ROOT / name).is_dir():
@@ -40,7 +42,12 @@ def checkout(tmp_path):
             shutil.copytree(ROOT / name, copy / name, ignore=built)
         else:
             shutil.copy(ROOT / name, copy)
-    yield copy
+    return copy
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    yield copy_sources(tmp_path / "checkout")
     shutil.rmtree(tmp_path)  # An environment is gigabytes, and pytest keeps three runs' folders.
 
 
@@ -50,9 +57,9 @@ def build_wheel(checkout, folder):
     return next(folder.glob("*.whl"))
 
 
-def check_serves(command, cwd, avoiding):
+def check_serves(command, cwd, avoiding, env=None):
     """It must answer, with no file open or mapped under any of the folders in `avoiding`."""
-    with spawn_backend(list(map(str, command)), cwd=cwd) as client:
+    with spawn_backend(list(map(str, command)), cwd=cwd, env=env) as client:
         client.load(pb.ModelOptions(Model=fetch(SMOLLM)))
         assert client.call("Predict", chat(QUESTION, Tokens=7)).message.decode() == ANSWER
         (front,) = [p for p in psutil.Process().children() if client.address in p.cmdline()]
@@ -104,23 +111,104 @@ def test_an_installed_package_serves_and_registers(checkout, tmp_path, source):
     check_serves([backends / "transformers" / "run.sh"], backends, avoiding=[ROOT])
 
 
-@pytest.mark.long
-def test_a_packaged_folder_serves_elsewhere(checkout, tmp_path):
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A LocalAI's folders, with the CPU package installed and its checkout gone."""
+    folder = tmp_path_factory.mktemp("package")
+    checkout, site = copy_sources(folder / "checkout"), Site(folder / "it's elsewhere")
     (checkout / ".venvs").symlink_to(ROOT / ".venvs")
-    run("make", "package", cwd=checkout)
-    built, site = checkout / "dist" / "enginebay", Site(tmp_path / "it's elsewhere")
+    run("make", "image" if LOCALAI_BIN else "package", cwd=checkout)
+    built = checkout / "dist" / "enginebay"
     if LOCALAI_BIN:
-        site.command("backends", "install", built, check=True)
-    else:
-        built.rename(site.backends / built.name)
+        site.command("backends", "install", f"ocifile://{built}.tar", check=True)
+    else:  # This copy changes every mtime.
+        shutil.copytree(built, site.backends / built.name, True, copy_function=shutil.copy)
     shutil.rmtree(checkout)
+    yield site
+    shutil.rmtree(folder)
 
-    run_sh = site.backends / "enginebay" / "run.sh"
-    host_python = Path(sys.executable).resolve()
-    check_serves([run_sh], run_sh.parent, avoiding=[ROOT, host_python, Path(os.__file__).parent])
-    run(run_sh, "register", site.backends, "--replace-stock", cwd=tmp_path)
-    assert sorted(os.listdir(site.backends)) == ["enginebay", "transformers"]
-    if LOCALAI_BIN:
-        site.add_model("text", "transformers", SMOLLM)
-        with site.run() as localai:
-            assert localai.chat("text", QUESTION, max_tokens=7).content == ANSWER
+
+@pytest.fixture
+def package(site):
+    """No test may change it, as it must also work where it is read-only."""
+    folder = site.backends / "enginebay"
+
+    def snapshot():
+        return {path: path.lstat().st_mtime_ns for path in folder.rglob("*")}
+
+    before = snapshot()
+    yield folder
+    assert snapshot() == before
+
+
+@pytest.fixture
+def bare_env(tmp_path):
+    """A PATH with no Python and no compiler."""
+    for name in ("bash", "sh", "dirname"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    return {"PATH": str(tmp_path), "HOME": str(tmp_path)}
+
+
+@pytest.mark.long
+class TestPackage:
+    def test_the_cpu_variant_is_small(self, package):
+        if (package / ".venvs/transformers/variant").read_text() != "cpu\n":
+            pytest.skip("this machine builds a GPU variant")
+        assert sum(path.lstat().st_size for path in package.rglob("*")) < 1.5e9
+        names = {path.name for path in package.glob(".venvs/*/lib/*/site-packages/*")}
+        assert "torch" in names and not names & {"nvidia", "triton", "pytest"}
+
+    def test_it_serves_with_nothing_of_the_builders(self, package, bare_env):
+        builders = [ROOT, Path(sys.executable).resolve(), Path(os.__file__).parent]
+        check_serves([package / "run.sh"], package, avoiding=builders, env=bare_env)
+
+    def test_doctor_and_register_work_from_inside(self, site, package, bare_env):
+        run_sh = package / "run.sh"
+        assert "No problems found" in run(run_sh, "doctor", cwd="/", env=bare_env)
+        run(run_sh, "register", site.backends, "--replace-stock", cwd="/", env=bare_env)
+        assert sorted(os.listdir(site.backends)) == ["enginebay", "transformers"]
+        if LOCALAI_BIN:
+            site.add_model("text", "transformers", SMOLLM)
+            with site.run() as localai:
+                assert localai.chat("text", QUESTION, max_tokens=7).content == ANSWER
+        run(run_sh, "register", site.backends, "--undo", cwd="/", env=bare_env)
+        assert os.listdir(site.backends) == ["enginebay"]
+
+    @pytest.fixture
+    def load(self, package, bare_env):
+        with spawn_backend([str(package / "run.sh")], env=bare_env) as client:
+
+            def load(model, **fields):
+                client.load(pb.ModelOptions(Model=fetch(model), **fields))
+                return client
+
+            yield load
+
+    def test_torch_generates(self, load):
+        client = load(SMOLLM, Options=["cpu_kernels:off"])
+        assert client.call("Predict", chat(QUESTION, Tokens=7)).message.decode() == ANSWER
+
+    @pytest.mark.slow
+    def test_it_sees(self, load):
+        client = load(SMOLVLM, EngineArgs=json.dumps({"mm_processor_kwargs": SMALL_IMAGES}))
+        question = chat(
+            "What color is this? Answer in one word.", Images=[picture("red")], Tokens=4
+        )
+        assert b"red" in client.call("Predict", question).message.lower()
+
+    @pytest.mark.slow
+    def test_it_embeds(self, load):
+        client = load(MINILM)
+        cat, kitten, tax = (
+            np.array(client.call("Embedding", pb.PredictOptions(Embeddings=text)).embeddings)
+            for text in ("a cat", "a kitten", "income tax")
+        )
+        assert cat @ kitten > 0.7 > 0.3 > cat @ tax
+
+    @pytest.mark.slow
+    def test_it_reranks(self, load):
+        request = pb.RerankRequest(query=QUESTION, documents=["Cats purr.", ANSWER])
+        assert [each.index for each in load(CROSS_ENCODER).call("Rerank", request).results] == [
+            1,
+            0,
+        ]

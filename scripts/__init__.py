@@ -1,0 +1,1 @@
+"""What installs and packages Enginebay. None of it is part of the wheel."""
