@@ -1,5 +1,6 @@
 """Translates `PredictOptions` into a `Request`, with the meaning that LocalAI gives each field."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from ...common.chat.messages import Chat, Message, Tool, read_past_calls, read_tools
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from ...common.pipeline.model import Model
 
 ADAPTER_KEY = "lora_adapter"
+SCHEMA_KEY = "json_schema"
+"""LocalAI drops or weakens most schemas, but passes a chat request's metadata on as it is."""
 MEDIA_FIELDS: dict[str, Modality] = {"Images": "image", "Videos": "video", "Audios": "audio"}
 
 
@@ -32,7 +35,7 @@ def read_predict_options(options: PredictOptions, model: "Model") -> Request:
         sampling=_read_sampling(options, limits),
         stop=tuple(options.StopPrompts),
         ignore_eos=options.IgnoreEOS,
-        constraint=_read_constraint(options.Grammar, tools, tool_choice),
+        constraint=_read_constraint(options, tools, tool_choice),
         tools=tools,
         tool_choice=tool_choice,
         media=[
@@ -44,11 +47,31 @@ def read_predict_options(options: PredictOptions, model: "Model") -> Request:
     )
 
 
-def _read_constraint(text: str, tools: tuple[Tool, ...], choice: ToolChoice) -> Constraint | None:
-    """With a strict tool, LocalAI sends GBNF for a call syntax of its own, not the model's."""
-    constraint = Constraint.from_grammar(text) if text.strip() else None
-    is_strict = choice.mode != "none" and any(tool["function"].get("strict") for tool in tools)
-    return None if constraint and constraint.kind == "gbnf" and is_strict else constraint
+def _read_constraint(
+    options: PredictOptions, tools: tuple[Tool, ...], choice: ToolChoice
+) -> Constraint | None:
+    if (schema := options.Metadata.get(SCHEMA_KEY, "")).strip():
+        return Constraint("json_schema", schema)
+    if not options.Grammar.strip():
+        return None
+    constraint = Constraint.from_grammar(options.Grammar)
+    is_for_calls = constraint.kind == "gbnf" and _is_call_grammar(options.Grammar, tools, choice)
+    return None if is_for_calls else constraint
+
+
+def _is_call_grammar(gbnf: str, tools: tuple[Tool, ...], choice: ToolChoice) -> bool:
+    """With a strict tool, LocalAI sends GBNF for a call syntax of its own, not the model's.
+
+    If it cannot convert the tools, as when two of them have `$defs`, it sends the response
+    format's GBNF after all. That has one alternative at its root, and names no tool.
+    """
+    functions = [tool["function"] for tool in tools]
+    if choice.mode == "none" or not any(function.get("strict") for function in functions):
+        return False
+    if len(functions) == 1 or "root ::= root-0" not in gbnf.splitlines():
+        return True
+    constants = set(re.findall(r'::= "\\"([^"\\]+)\\""$', gbnf, re.MULTILINE))
+    return any(function["name"] in constants for function in functions)
 
 
 def _parses_raw_calls(options: PredictOptions, tools: tuple[Tool, ...], model: "Model") -> bool:
@@ -112,6 +135,7 @@ def _read_variables(options: PredictOptions, limits: Limits) -> dict[str, Any]:
     variables = (
         _read_optional_json(text, "chat_template_kwargs", limits, dict[str, Any] | None) or {}
     )
+    variables.pop(SCHEMA_KEY, None)  # LocalAI copies all metadata into the template's variables.
     for key in ("enable_thinking", "continue_final_message", "add_generation_prompt"):
         if value := metadata.get(key, "").lower():
             if value not in ("true", "false"):

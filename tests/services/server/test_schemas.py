@@ -52,6 +52,23 @@ def test_a_strict_tool_keeps_the_response_format_but_not_localais_own_grammar(ta
     assert predict(chat(script("Hi"), tools=strict, Grammar="root ::= missing")).content == "Hi"
 
 
+def test_a_schema_in_metadata_outranks_the_grammar(target):
+    fields = {"Metadata": {"json_schema": json.dumps(TAGS)}, "Grammar": "root ::= missing"}
+    assert target.server.predict(chat(script('{"tags": [1]}'), **fields)).message == '{"tags": [1]}'
+    with refused(Code.INVALID_ARGUMENT, "the answer"):
+        target.server.predict(chat(script('{"tags": [1, 1]}'), **fields))
+
+
+def test_the_response_formats_gbnf_is_told_from_a_call_grammar(target):
+    """Neither grammar compiles, so only one that is used fails the request."""
+    predict, tools = target.server.predict, [tool("f", "", strict=True), tool("g", "")]
+    for_answer = "root ::= root-0\nroot-0 ::= missing"
+    with refused(Code.INVALID_ARGUMENT, "missing"):
+        predict(chat(script("Hi"), tools=tools, Grammar=for_answer))
+    for_call = for_answer + '\nroot-0-name ::= "\\"g\\""'
+    assert predict(chat(script("Hi"), tools=tools, Grammar=for_call)).content == "Hi"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_over_http(target, stream):
     messages = [{"role": "user", "content": script('{"tags": [1, 1]}')}]
