@@ -12,7 +12,7 @@ import grpc
 
 from ...backends.process.group import ProcessGroup
 from ...common.cache import cache_folder
-from ...common.errors import EngineDead, LoadError
+from ...common.errors import EngineDead, Interrupted, LoadError
 from ...common.grpc_auth import TOKEN_VARIABLE
 from ..grpc.relay import relay
 from ..grpc.rpc import Stub
@@ -40,6 +40,7 @@ class StockBackend:
         self.options = options
         self._name = f"the stock backend {folder.name}"
         self._last_line = ""
+        self._is_closed = False
         address = free_address()
         # As LocalAI starts it, but without its chmod, which --undo would have to take back.
         shell = [] if os.access(folder / RUN_FILE, os.X_OK) else ["bash"]
@@ -74,6 +75,8 @@ class StockBackend:
 
     async def forward(self, method: str, context: Any) -> None:
         code, details = await relay(self._relay_channel, method, context)
+        if self._is_closed and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            raise Interrupted("the model was unloaded during this request")
         if cause := await self._death_behind(code):
             raise EngineDead(cause)
         context.set_code(code)
@@ -90,6 +93,7 @@ class StockBackend:
         return await self._describe_exit()
 
     async def close(self) -> None:
+        self._is_closed = True
         await asyncio.shield(self._group.kill())  # A cancel must not leave it half ended.
         await self._channel.close()
         self._relay_channel.close()

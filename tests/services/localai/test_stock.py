@@ -167,8 +167,11 @@ def test_an_entry_of_release_0_1_0_hands_over_and_undo_restores_every_byte(site)
         assert pb.Result.FromString(call(server, "LoadModel", options).result()).success
         assert report(server)["options"] == options.hex()
         processes = server.descendants()
+        hanging = call(server, "Hang")
+        wait_until(lambda: site.events)
         assert server.call("Free").success
-        assert (site.events, server.state()) == (["freed"], "UNINITIALIZED")
+        assert (site.events, server.state()) == (["hanging", "freed"], "UNINITIALIZED")
+        assert hanging.code() == Code.ABORTED
         wait_until_gone(processes, timeout=0)
     assert "aside" in (site.stock / "venv/pyvenv.cfg").read_text()
     site.folder.remove(site.entry)
@@ -180,7 +183,8 @@ def test_an_entry_of_release_0_1_0_hands_over_and_undo_restores_every_byte(site)
 def test_served_and_handed_over_models_replace_each_other(site):
     (site.path / "config.json").write_text(json.dumps({"architectures": ["VitsModel"]}))
     with site.run() as server:
-        server.load_model("no type", ModelFile=str(site.path))
+        options = ["max_new_tokens:3072", "guidance_scale:3.0", "temperature:1.8", "top_k:45"]
+        server.load_model("no type", ModelFile=str(site.path), Options=options)
         first = server.descendants()
         with pytest.raises(BackendError, match="neither a folder"):
             server.load_model("/no/such/folder")
@@ -251,7 +255,10 @@ def test_nothing_outlives_the_server(site, number):
         server.load_model("music", Type=MUSIC)
         processes = server.descendants()
         assert len(processes) == 3  # The group's guard, the backend and its worker.
+        hanging = call(server, "Hang")
+        wait_until(lambda: site.events)
         server.process.send_signal(number)
+        assert hanging.code() in (Code.UNAVAILABLE, Code.CANCELLED)
         assert server.process.wait(30) == (0 if number == signal.SIGTERM else -number)
         wait_until_gone(processes)
 
