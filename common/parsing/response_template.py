@@ -39,8 +39,7 @@ class ResponseTemplateParser:
         self, hf_tokenizer: Any, *, prompt: str, tools: Sequence[Mapping[str, Any]]
     ) -> None:
         template = hf_tokenizer.response_template
-        fields = {name: f for name, f in template["fields"].items() if tools or name != _CALLS}
-        self._template = {**template, "fields": fields}
+        self._template = template if tools else _without_calls(template)
         self._tools = [dict(tool) for tool in tools]
         self._output = EventSink()
         self._unaccounted: list[str] = []
@@ -116,6 +115,58 @@ class ResponseTemplateParser:
             self._output.start_call(name, call_id if isinstance(call_id, str) else None)
             self._output.arguments.append(arguments)
             self._output.end_call()
+
+
+class ResponseAnswerStart:
+    """Like `AnswerStart`, for reasoning whose markers only the `response_template` knows."""
+
+    def __init__(self, hf_tokenizer: Any, prompt: str) -> None:
+        template = _without_calls(hf_tokenizer.response_template)
+        try:
+            self._parser = _parser_class()(template, prefix=prompt)
+        except ValueError:  # a field in the prompt cannot be read
+            self._parser = _parser_class()(template, prefix="")
+        self._undecided = ""
+        self._has_reasoned = False
+        self.is_found = False
+
+    def split(self, text: str) -> tuple[str, str]:
+        """The reasoning and the answer in `text`. What is still undecided comes out later."""
+        reasoning: list[str] = []
+        characters = iter(text)
+        while not self.is_found and (character := next(characters, "")):
+            self._undecided += character
+            try:
+                reasoning += map(self._take_reasoning, self._parser.feed(character))
+            except Exception:  # a template's content readers may raise anything
+                self.is_found = True
+        return "".join(reasoning), self._take_rest() + "".join(characters) if self.is_found else ""
+
+    def finish(self) -> tuple[str, str]:
+        rest = self._take_rest()
+        return (rest, "") if self._has_reasoned else ("", rest)
+
+    def _take_reasoning(self, event: dict[str, Any]) -> str:
+        """The undecided text that this event shows to come before the answer."""
+        if self.is_found or event["type"] != "region_chunk":
+            return ""
+        before, chunk, after = self._undecided.rpartition(event["text"])
+        if event["field"] in _REASONING_FIELDS:
+            self._has_reasoned, self._undecided = True, after
+            return before + chunk
+        self.is_found = bool(event["text"].strip())
+        if not (self.is_found and (self._has_reasoned or before.strip())):
+            return ""
+        self._undecided = chunk + after
+        return before
+
+    def _take_rest(self) -> str:
+        rest, self._undecided = self._undecided, ""
+        return rest
+
+
+def _without_calls(template: dict[str, Any]) -> dict[str, Any]:
+    return template | {"fields": {k: v for k, v in template["fields"].items() if k != _CALLS}}
 
 
 def _merged(events: list[Event]) -> list[Event]:

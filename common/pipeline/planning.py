@@ -20,6 +20,7 @@ from ..errors import InvalidRequest, Unsupported
 from ..parsing import starts_in_reasoning
 from ..parsing.answer_start import AnswerStart
 from ..parsing.prefill import Parser, PrefilledParser, settled_prompt
+from ..parsing.response_template import ResponseAnswerStart
 from ..parsing.syntax import for_prompt
 from ..text.detokenizer import Detokenizer
 from ..text.json_input import read_json
@@ -238,15 +239,23 @@ class Planner:
         )
 
     def _new_stops(self, stops: list[str], request: Request, prompt: EncodedPrompt) -> Stops:
-        reasoning = self._codec.formats.reasoning
-        if not (reasoning and _is_parsed(request)):
+        start = self._new_answer_start(prompt) if _is_parsed(request) else None
+        if start is None:
             return StopMatcher(stops, include_match=request.include_stop)
         return AnswerStopMatcher(
             stops,
-            AnswerStart(reasoning, settled_prompt(reasoning, prompt.head, prompt.prefill)),
+            start,
             tokens=self._codec.tokenizer.added_tokens,
             include_match=request.include_stop,
         )
+
+    def _new_answer_start(self, prompt: EncodedPrompt) -> AnswerStart | ResponseAnswerStart | None:
+        formats = self._codec.formats
+        if reasoning := formats.reasoning:
+            return AnswerStart(reasoning, settled_prompt(reasoning, prompt.head, prompt.prefill))
+        if formats.use_response_template:
+            return ResponseAnswerStart(self._codec.tokenizer.hf, prompt.text)
+        return None
 
     def _new_parser(self, request: Request, prompt: EncodedPrompt) -> Parser | None:
         new = partial(self._codec.new_parser, prompt.head, request.active_tools)

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Collection, Iterable
 
 from ..parsing.answer_start import AnswerStart
+from ..parsing.response_template import ResponseAnswerStart
 
 
 class StopMatcher:
@@ -56,7 +57,7 @@ class AnswerStopMatcher:
     def __init__(
         self,
         stops: Collection[str],
-        answer_start: AnswerStart,
+        answer_start: AnswerStart | ResponseAnswerStart,
         *,
         tokens: Collection[str] = (),
         include_match: bool = False,
