@@ -28,7 +28,7 @@ from ...common.engine import (
 )
 from ...common.engine.tensor import Tensor
 from ...common.errors import EnginebayError, EngineDead, EngineError, Unsupported
-from ..shared.tensors import from_torch, to_torch
+from ..shared.tensors import dtype_name, from_torch, to_torch
 from ..shared.versions import installed_version
 from .errors import from_status
 from .launch import launch
@@ -215,7 +215,7 @@ def _describe(config: ModelConfig, manager: Any, ranks: list[RankReport]) -> Eng
         vocab_size=manager.model_config.vocab_size,
         hidden_size=manager.model_config.hidden_size,
         device=get_device().device,
-        dtype=str(manager.model_config.dtype).removeprefix("torch."),
+        dtype=dtype_name(manager.model_config.dtype),
         memory={
             "weights": sum(rank.weight_bytes for rank in ranks),
             "kv_cache": sum(rank.kv_cache_bytes for rank in ranks),

@@ -27,7 +27,7 @@ from ...common.engine import Engine, EngineInfo, Feature
 from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from ...common.errors import EngineError, LoadError
-from ..shared.tensors import from_torch
+from ..shared.tensors import dtype_name, from_torch
 from ..shared.versions import installed_version
 from .errors import from_status
 from .server_args import build_server_args
@@ -70,7 +70,7 @@ class SGLangEncoder(Engine):
             vocab_size=model_config.vocab_size,
             hidden_size=model_config.hidden_size,
             device=str(encoder.device),
-            dtype=str(model_config.dtype).removeprefix("torch."),
+            dtype=dtype_name(model_config.dtype),
             memory={"weights": sum(weight.nbytes for weight in encoder.model.parameters())},
         )
 

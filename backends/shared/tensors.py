@@ -5,6 +5,11 @@ import torch
 from ...common.engine.tensor import Tensor
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """The name that settings and the core use, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
 def to_torch(tensor: Tensor) -> torch.Tensor:
     flat = torch.frombuffer(bytearray(tensor.data), dtype=getattr(torch, tensor.dtype))
     return flat.reshape(tensor.shape)
@@ -12,4 +17,4 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
 
 def from_torch(tensor: torch.Tensor) -> Tensor:
     data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes()
-    return Tensor(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
+    return Tensor(dtype_name(tensor.dtype), tuple(tensor.shape), data)

@@ -20,8 +20,8 @@ from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, Feature
 from ...common.engine.vision import EncodeRequest, ImageEmbedding
 from ...common.errors import InvalidRequest, LoadError
-from ..shared.tensors import from_torch
-from .load.model import dtype_name, load_model
+from ..shared.tensors import dtype_name, from_torch
+from .load.model import load_model
 
 log = logging.getLogger(__name__)
 

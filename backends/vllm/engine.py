@@ -41,7 +41,7 @@ from ...common.errors import (
 from ..shared.grammar import GrammarChecker, dead_end
 from ..shared.logprobs import read_logprobs
 from ..shared.lora import stage_loras
-from ..shared.tensors import from_torch
+from ..shared.tensors import dtype_name, from_torch
 from .arguments import build_args, read_user_args
 from .environment import prepare_environment
 from .logs import FailureLog
@@ -116,7 +116,7 @@ class VllmEngine(Engine):
             vocab_size=model.get_vocab_size(),
             hidden_size=model.get_hidden_size(),
             device=llm.vllm_config.device_config.device_type,
-            dtype=str(model.dtype).removeprefix("torch."),
+            dtype=dtype_name(model.dtype),
             memory={"kv_cache": kv_cache_bytes} if kv_cache_bytes and "generate" in tasks else {},
         )
         self._stats = asyncio.create_task(self._log_stats()) if llm.log_stats else None

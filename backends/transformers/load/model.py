@@ -12,12 +12,13 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from ....common.config.schema import ModelConfig, Settings
 from ....common.errors import LoadError
+from ...shared.tensors import dtype_name
 from .arguments import warn_unused
+from .compiled import QUANTIZED_FORMATS
 from .cores import count_threads
 
 log = logging.getLogger(__name__)
 
-CPU_QUANTIZATIONS = ("int8", "int4")
 BNB_4BIT = ("bnb_4bit", "bitsandbytes")
 BNB_8BIT = "bnb_8bit"
 QUANTIZER_PACKAGES = {
@@ -76,7 +77,7 @@ def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         # Without these instructions a CPU emulates bfloat16, several times slower than float32.
         has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        is_quantized = config.settings.quantization in CPU_QUANTIZATIONS
+        is_quantized = config.settings.quantization in QUANTIZED_FORMATS
         return torch.bfloat16 if wants_half and has_bf16 and not is_quantized else torch.float32
     if not wants_half:
         return torch.float32
@@ -128,10 +129,6 @@ def prepare_process(settings: Settings, device: torch.device) -> None:
     warn_unused(settings, device.type)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _missing_package(config: ModelConfig, error: ImportError) -> LoadError:
     method = (config.checkpoint.hf_config.get("quantization_config") or {}).get("quant_method")
     if method is None:
@@ -157,7 +154,7 @@ def _named_device(name: str, setting: str) -> torch.device:
 
 def _quantization_config(config: ModelConfig, dtype: torch.dtype) -> BitsAndBytesConfig | None:
     name = config.settings.quantization
-    if name is None or (name in CPU_QUANTIZATIONS and config.checkpoint.task == "generate"):
+    if name is None or (name in QUANTIZED_FORMATS and config.checkpoint.task == "generate"):
         return None
     if "quantization_config" in config.checkpoint.hf_config:
         log.info("the checkpoint is already quantized, and names its own method")

@@ -11,8 +11,8 @@ from ....common.config.schema import Count, ModelConfig
 from ....common.engine import Engine, EngineInfo, Feature, PoolRequest
 from ....common.engine.tensor import Tensor
 from ....common.errors import EngineDead, InvalidRequest
+from ...shared.tensors import dtype_name
 from ..load.capacity import wanted_context
-from ..load.model import dtype_name
 from .batching import Batcher
 from .model import PoolingModel
 

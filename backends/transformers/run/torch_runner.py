@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...shared.tensors import dtype_name
 from ..sample import batched
 from .lora import LoraAdapters
 from .runner import Runner
@@ -23,7 +24,7 @@ class TorchRunner(Runner):
         self.parameters = frozenset(inspect.signature(model.forward).parameters)
         self.sampler = batched
         self.device_name = str(model.device)
-        self.dtype_name = str(model.dtype).removeprefix("torch.")
+        self.dtype_name = dtype_name(model.dtype)
         self.hidden_size = self.model.get_input_embeddings().weight.shape[1]
         self.adapter_names = adapters.names
         self.rope_switch = rope_switch(model)
