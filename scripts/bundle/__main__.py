@@ -3,7 +3,6 @@
 import argparse
 import compileall
 import logging
-import re
 import shutil
 import sys
 import warnings
@@ -23,7 +22,6 @@ export PYTHONNOUSERSITE=1
 unset PYTHONHOME PYTHONPATH PYTHONPYCACHEPREFIX
 exec "$prefix/bin/python" -P -m enginebay.services.cli "$@"
 """
-NEVER_IMPORTED = re.compile(r"/site-packages/(networkx|numpy|scipy|sklearn|sympy)/(.*/)?tests/")
 
 
 def bundle(engine: str, variant: str, wheel: Path, draft: Path) -> None:
@@ -73,7 +71,6 @@ def _compile(folder: Path, draft: Path) -> None:
     with warnings.catch_warnings(action="ignore"):
         compileall.compile_dir(
             folder,
-            rx=NEVER_IMPORTED,
             quiet=2,
             workers=0,
             invalidation_mode=PycInvalidationMode.UNCHECKED_HASH,

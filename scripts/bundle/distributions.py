@@ -21,6 +21,7 @@ PYPROJECT = Path(__file__).resolve().parents[2] / "pyproject.toml"
 GPU_ONLY = re.compile(r"(nvidia|cuda)-.*|triton")
 # A script's line for its interpreter, or the three lines that stand in for it if the path is odd.
 SHEBANG = re.compile(rb"#!/bin/sh\n'''exec' .*\n' '''\n|#!.*python.*\n")
+UNUSED_FOLDERS = re.compile(r".*/__pycache__|(networkx|scipy|sklearn|sympy)/(.*/)?tests|torch/test")
 LOCAL_FILES = ("_virtualenv.pth", "_virtualenv.py", "direct_url.json", "uv_cache.json")
 
 Requirements = Mapping[str, list[str]]
@@ -77,8 +78,9 @@ def _files_of(distributions: Iterable[metadata.Distribution]) -> set[str]:
 def _copy_libraries(target: Path, left_out: set[str]) -> None:
     """File by file, so that no empty folder is left to pass for an installed library."""
     for folder, subfolders, names in os.walk(SITE_PACKAGES, followlinks=True):
-        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
-        destination = target / Path(folder).relative_to(SITE_PACKAGES)
+        relative = os.path.relpath(folder, SITE_PACKAGES)
+        subfolders[:] = [n for n in subfolders if not UNUSED_FOLDERS.fullmatch(f"{relative}/{n}")]
+        destination = target / relative
         for source in (Path(folder, name) for name in names if name not in LOCAL_FILES):
             if str(source) not in left_out and source.exists():
                 destination.mkdir(parents=True, exist_ok=True)

@@ -57,13 +57,15 @@ def remove_gpu_code(site_packages: Path) -> None:
         binary.unlink()
     # Only for compiling extensions, which the embedded engine does not do on a CPU.
     shutil.rmtree(torch / "include", ignore_errors=True)
+    # A fifth of this library is the names of its private functions.
+    elf.run("strip", "--strip-unneeded", torch / "lib" / "libtorch_cpu.so")
     if read_torch_build(torch) == "cpu":
         return
 
     log.info("This torch is a CUDA build: relinking it without the GPU libraries")
-    # The originals are asked, since the loader still finds their libraries.
     kept = [binary for binary in binaries if binary not in removed]
     dependents = {binary: names for binary in kept if (names := _gpu_libraries_of(binary))}
+    # Only beside the originals does the loader still find the GPU libraries.
     originals = [SITE_PACKAGES / binary.relative_to(site_packages) for binary in dependents]
     build_stand_in(originals, torch / "lib" / STAND_IN)
     for binary, names in dependents.items():
