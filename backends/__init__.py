@@ -7,6 +7,7 @@ from ..common.config.engines import ENGINE_TABLE
 from ..common.config.schema import ModelConfig
 from ..common.engine import Engine
 from ..common.errors import LoadError
+from .shared.edited_checkpoint import stage_checkpoint
 from .shared.versions import describe_mismatch
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ async def start_engine(config: ModelConfig) -> Engine:
 async def _import_and_start(config: ModelConfig) -> Engine:
     try:
         module = importlib.import_module(f".{config.engine}.engine", __name__)
-        return await module.start(config)
+        return await module.start(stage_checkpoint(config))
     except ImportError as error:
         raise LoadError(describe_mismatch(config.engine, error)) from error
 

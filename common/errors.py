@@ -10,6 +10,7 @@ EnginebayError              INTERNAL             500
 ├─ Overloaded               RESOURCE_EXHAUSTED   429
 ├─ NotLoaded                FAILED_PRECONDITION  503
 ├─ LoadError                INVALID_ARGUMENT     500   LoadModel reports it as success=false
+│  ├─ HubUnavailable        INVALID_ARGUMENT     500   the hub did not answer, or refused
 │  └─ NotServed             INVALID_ARGUMENT     500   a kind of model for LocalAI's own backends
 ├─ Interrupted              ABORTED              503   the model was unloaded under the request
 ├─ EngineError              INTERNAL             500   one request failed; the engine lives
@@ -63,6 +64,10 @@ class NotLoaded(EnginebayError):
 
 class LoadError(EnginebayError):
     grpc_status = "INVALID_ARGUMENT"
+
+
+class HubUnavailable(LoadError):
+    pass
 
 
 class NotServed(LoadError):

@@ -54,7 +54,6 @@ def test_the_rule_would_catch_a_stray_import(module):
 def test_the_table_of_engines_matches_the_folders():
     folders = {path.parent.name for path in ROOT.glob("backends/*/requirements.txt")}
     assert folders == ENGINE_TABLE.keys()
-    for name, entry in ENGINE_TABLE.items():
-        module, function = entry.argument_reader.split(":")
-        source = (ROOT / "backends" / name / f"{module.replace('.', '/')}.py").read_text()
-        assert f"def {function}(" in source
+    for name in ENGINE_TABLE:
+        source = (ROOT / "backends" / name / "check.py").read_text()
+        assert "def check_arguments(" in source and "def check_model(" in source

@@ -93,6 +93,10 @@ def _from_settings(settings: Settings) -> dict[str, Any]:
         "dp_size": settings.data_parallel_size,
         "quantization": settings.quantization,
         "load_format": settings.load_format,
+        "kv_cache_dtype": settings.cache_type_k,
+        "speculative_draft_model_path": settings.draft_model,
+        # A whole small model. An EAGLE head needs `speculative_algorithm` in engine_args.
+        "speculative_algorithm": "STANDALONE" if settings.draft_model else None,
         "trust_remote_code": settings.trust_remote_code,
         "log_level": "info" if settings.disable_log_stats is False else None,
     }

@@ -68,6 +68,7 @@ def _from_settings(config: ModelConfig) -> dict[str, Any]:
     is_chunked = settings.enable_chunked_prefill is not False
     kv_cache = {
         "free_gpu_memory_fraction": settings.gpu_memory_utilization,
+        "dtype": settings.cache_type_k,
         "enable_block_reuse": settings.enable_prefix_caching,
     }
     values = {

@@ -36,6 +36,9 @@ SAME_NAME = (
 # corrupt the output of an encoder, so only "off" is passed on.
 AUTOMATIC = ("enable_prefix_caching", "enable_chunked_prefill")
 LONGEST_THAT_FITS = -1
+NUM_DRAFT_TOKENS = 3
+"""vLLM has no default. This is SGLang's."""
+METHODS_WITHOUT_DRAFT = ("ngram", "ngram_gpu", "suffix")
 PLUGINS = {"bitsandbytes": "vllm-bnb-plugin"}
 
 
@@ -55,6 +58,8 @@ def build_args(
 ) -> AsyncEngineArgs:
     hints = _hints(AsyncEngineArgs)
     values = _defaults(config, adapters) | dict(user_args)
+    if draft := config.settings.draft_model:
+        values["speculative_config"] = _with_draft(values.get("speculative_config") or {}, draft)
     impose(values, _required(config, adapters))
     if missing := values.keys() - hints.keys():
         raise LoadError(describe_mismatch("vllm", f"it has no argument {min(missing)!r}"))
@@ -86,6 +91,8 @@ def _defaults(config: ModelConfig, adapters: Mapping[str, StagedLora]) -> dict[s
     values: dict[str, Any] = {"disable_log_stats": True, "use_tqdm_on_load": False}
     values |= {name: value for name in SAME_NAME if (value := getattr(settings, name)) is not None}
     values |= {name: False for name in AUTOMATIC if getattr(settings, name) is False}
+    if settings.cache_type_k:
+        values["kv_cache_dtype"] = settings.cache_type_k
     if length := _max_model_len(config):
         values["max_model_len"] = length
     if adapters:
@@ -98,6 +105,14 @@ def _defaults(config: ModelConfig, adapters: Mapping[str, StagedLora]) -> dict[s
             )
         values |= {"max_lora_rank": min(ranks), "max_loras": len(adapters)}
     return values
+
+
+def _with_draft(speculation: dict[str, Any], draft: str) -> dict[str, Any]:
+    """vLLM tells a small model from an EAGLE or Medusa head itself, so no method is set."""
+    if "model" in speculation or speculation.get("method") in METHODS_WITHOUT_DRAFT:
+        log.warning("ignoring draft_model: speculative_config already says where drafts come from")
+        return speculation
+    return {"model": draft, "num_speculative_tokens": NUM_DRAFT_TOKENS} | speculation
 
 
 def _max_model_len(config: ModelConfig) -> int | None:

@@ -1,22 +1,26 @@
 """Fetches a model from the hub, or finds it in the hub's cache."""
 
+import contextlib
 import errno
+import functools
 import io
 import json
 import logging
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
     constants,
+    get_session,
     snapshot_download,  # pyright: ignore[reportUnknownVariableType]
 )
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from tqdm.auto import tqdm
 
-from ..errors import LoadError
+from ..errors import HubUnavailable, LoadError
 
 log = logging.getLogger(__name__)
 
@@ -26,26 +30,72 @@ WEIGHT_FORMS = (("model*.safetensors", "*/model.safetensors"), ("*.safetensors",
 OTHER_RUNTIMES = ("onnx/*", "openvino/*", "original/*", "metal/*", "coreml/*")
 PROGRESS_INTERVAL = 5.0
 MB = 1_000_000
+PROBE_TIMEOUT = 5.0
+
+_scratch_dir: Path | None = None
+
+
+@contextlib.contextmanager
+def leave_cache_alone(scratch_dir: Path) -> Generator[None]:
+    """For a process that only checks models: read the hub's cache, but download to `scratch_dir`.
+
+    Fetching a new revision's small files into the cache would hide the weights of the old one
+    from a backend that runs offline.
+    """
+    global _scratch_dir
+    # A lock that tqdm makes on demand is lost when downloads overlap.
+    _LoggedProgress.get_lock()  # pyright: ignore[reportUnknownMemberType]
+    _scratch_dir = scratch_dir
+    try:
+        yield
+    finally:
+        _scratch_dir = None
+
+
+@functools.cache
+def explain_offline() -> str | None:
+    """Why the hub is out of reach, or None. Its library would wait minutes to find that out."""
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
+    try:
+        get_session().head(constants.ENDPOINT, timeout=PROBE_TIMEOUT)
+    except Exception as error:
+        return f"{constants.ENDPOINT} does not answer ({error})"
+    return None
 
 
 def download(repo_id: str, revision: str | None, weights: bool) -> Path:
+    if _scratch_dir is not None:
+        with contextlib.suppress(OSError, ValueError):
+            folder = _snapshot(repo_id, revision, weights, offline=True)
+            if (folder / "config.json").is_file() and any(folder.glob("*token*")):
+                return folder
+        if cause := explain_offline():
+            raise HubUnavailable(f"{repo_id} is not downloaded, and {cause}")
     try:
         return _snapshot(repo_id, revision, weights, offline=False)
     except Exception as error:  # The hub's errors and its HTTP library's share no base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         advice = "check the name, the network and HF_TOKEN"
-        if problem := _cache_problem(error):
+        kind = LoadError if _is_final(error) else HubUnavailable
+        if _scratch_dir is None and (problem := _cache_problem(error)):
             cause = f"the cache folder {constants.HF_HUB_CACHE} cannot be written: {problem}"
             advice = "make it writable, or set HF_HOME or HF_HUB_CACHE to a folder that is"
     try:
         folder = _snapshot(repo_id, revision, weights, offline=True)
     except (OSError, ValueError, LoadError):
-        raise LoadError(
+        raise kind(
             f"model {repo_id!r} is not a local folder and could not be fetched from the hub "
             f"({cause}); {advice}"
         ) from None
     log.warning("using the cached copy of %s, as the hub did not serve it (%s)", repo_id, cause)
     return folder
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether the hub has no such model. A gated one may open to LocalAI's own token."""
+    is_absent = isinstance(error, RepositoryNotFoundError | RevisionNotFoundError | LoadError)
+    return is_absent and not isinstance(error, GatedRepoError)
 
 
 def _cache_problem(error: Exception) -> str | None:
@@ -67,6 +117,7 @@ def _snapshot(repo_id: str, revision: str | None, weights: bool, *, offline: boo
             snapshot_download(
                 repo_id,
                 revision=revision,
+                cache_dir=None if offline else _scratch_dir,
                 allow_patterns=[*SMALL_FILES, *form],
                 ignore_patterns=list(OTHER_RUNTIMES),
                 local_files_only=offline,

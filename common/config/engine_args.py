@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import LoadError
 from .engines import ENGINE_TABLE
 from .options import ANTONYMS, SYNONYMS
-from .schema import ModelConfig, Options, Settings
+from .schema import ModelConfig, Options, Rope, Settings
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,6 @@ def _letters(name: str) -> str:
 
 
 def _hint(config: ModelConfig, key: str, accepted: Iterable[str]) -> str:
-    ours = (Settings, Options, type(config.limits))
+    ours = (Settings, Rope, Options, type(config.limits))
     fields = [name for struct in ours for name in struct.__struct_fields__]
     return did_you_mean(key, [*accepted, *fields, *SYNONYMS, *ANTONYMS])

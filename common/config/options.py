@@ -10,7 +10,7 @@ import msgspec
 from ..errors import LoadError
 from ..json_types import is_dict
 from ..limits import Limits
-from .schema import ModelSpec, Options, Settings
+from .schema import ModelSpec, Options, Rope, Settings
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -56,6 +56,7 @@ TEXT_FIELDS = frozenset(
 @dataclass(frozen=True, slots=True)
 class ParsedOptions:
     settings: Settings
+    rope: Rope
     options: Options
     limits: Limits
     engine_args: dict[str, Any]
@@ -72,9 +73,10 @@ def parse_options(spec: ModelSpec, defaults: Mapping[str, Any], limits: Limits) 
         [*defaults.items(), *spec.fields.items(), *listed, *spec.engine_args.items()]
     )
     settings = _take(merged, Settings())
+    rope = _take(merged, Rope())
     options = _take(merged, Options())
     limits = _take(merged, limits)
-    return ParsedOptions(settings, options, limits, merged, frozenset(merged.keys() - strict))
+    return ParsedOptions(settings, rope, options, limits, merged, frozenset(merged.keys() - strict))
 
 
 def split_option(option: str) -> tuple[str, Any, bool]:
@@ -139,6 +141,10 @@ def _canonical(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             name = value.lower().removeprefix("torch.")
             value = DTYPES.get(name, name)
         if key == "max_model_len" and value in (0, -1, "auto"):
+            value = None
+        if key == "rope_scaling" and isinstance(value, str) and value.startswith("{"):
+            value = read_value(value)
+        if key.startswith("yarn_") and value == -1:  # llama.cpp's way to leave one unset.
             value = None
         merged[key] = value
     return merged

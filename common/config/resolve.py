@@ -1,5 +1,6 @@
 """Turns a `ModelSpec` into a `ModelConfig`. It may download, so it runs off the event loop."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,57 @@ from .engines import ENGINE_TABLE
 from .hub import locate
 from .media_limits import check_media_limits
 from .options import parse_options, read_engine_args
-from .schema import Checkpoint, LoraAdapter, ModelConfig, ModelSpec, Options, Settings
+from .portable import fit_to_engine
+from .rope import apply_rope
+from .schema import (
+    Checkpoint,
+    LoraAdapter,
+    ModelConfig,
+    ModelSpec,
+    Options,
+    Pooling,
+    Rope,
+    Settings,
+)
+
+log = logging.getLogger(__name__)
 
 DEFAULTS_VARIABLE = "ENGINEBAY_ENGINE_ARGS"
 LOCALAI_DEFAULT_CONTEXT = 4096
+UNREAD = Checkpoint(
+    path="", hf_config={}, task="generate", window=None, eos_token_ids=(), pooling=Pooling()
+)
 
 
 def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfig:
     """Locate and read the checkpoint. With `weights` off, only its small files are downloaded."""
+    config, rope = _read_settings(spec, engine, weights)
+    options = config.options
+    folder = locate(
+        _source(spec), within=spec.models_dir, revision=options.revision, weights=weights
+    )
+    checkpoint = apply_rope(read_checkpoint(folder, spec.type, options.task), rope, engine)
+    _check_encoder_decoder(checkpoint, spec.model or spec.model_file, engine)
+    if options.pooling not in (None, "none"):
+        checkpoint = replace(checkpoint, pooling=replace(checkpoint.pooling, mode=options.pooling))
+    if options.tokenizer:
+        folder = locate(options.tokenizer, within=spec.models_dir, weights=False)
+    return replace(
+        config,
+        checkpoint=checkpoint,
+        tokenizer_path=str(folder),
+        settings=_with_context(config.settings, spec.context_size, checkpoint),
+        sampling_defaults=_merge_sampling_defaults(checkpoint, spec, options),
+        adapters=_locate_adapters(spec, weights),
+    )
+
+
+def resolve_settings(spec: ModelSpec, engine: str) -> ModelConfig:
+    """What can be known of a model whose files are out of reach. Its checkpoint has no path."""
+    return _read_settings(spec, engine, weights=False)[0]
+
+
+def _read_settings(spec: ModelSpec, engine: str, weights: bool) -> tuple[ModelConfig, Rope]:
     if not (spec.model or spec.model_file):
         raise LoadError("no model was named; set parameters.model to a folder or a hub id")
     check_type(spec.type)
@@ -30,30 +74,19 @@ def resolve(spec: ModelSpec, engine: str, *, weights: bool = True) -> ModelConfi
     settings = parsed.settings
     if limits := settings.limit_mm_per_prompt:
         settings = replace(settings, limit_mm_per_prompt=check_media_limits(limits, engine))
-
-    folder = locate(
-        _source(spec), within=spec.models_dir, revision=options.revision, weights=weights
-    )
-    checkpoint = read_checkpoint(folder, spec.type, options.task)
-    _check_encoder_decoder(checkpoint, spec.model or spec.model_file, engine)
-    if options.pooling not in (None, "none"):
-        checkpoint = replace(checkpoint, pooling=replace(checkpoint.pooling, mode=options.pooling))
-    if options.tokenizer:
-        folder = locate(options.tokenizer, within=spec.models_dir, weights=False)
-    return ModelConfig(
+    config = ModelConfig(
         engine=engine,
         identity=spec.model,
         name=spec.name or spec.model or spec.model_file,
-        checkpoint=checkpoint,
-        tokenizer_path=str(folder),
-        settings=_with_context(settings, spec.context_size, checkpoint.window),
+        checkpoint=UNREAD,
+        tokenizer_path="",
+        settings=fit_to_engine(settings, engine, spec.models_dir, weights=weights),
         options=options,
         limits=parsed.limits,
-        sampling_defaults=_merge_sampling_defaults(checkpoint, spec, options),
-        adapters=_locate_adapters(spec, weights),
         engine_args=parsed.engine_args,
         optional_args=parsed.optional_args,
     )
+    return config, parsed.rope
 
 
 def _check_encoder_decoder(checkpoint: Checkpoint, name: str, engine: str) -> None:
@@ -86,11 +119,14 @@ def _source(spec: ModelSpec) -> str:
     return spec.model
 
 
-def _with_context(settings: Settings, context_size: int, window: int | None) -> Settings:
+def _with_context(settings: Settings, context_size: int, checkpoint: Checkpoint) -> Settings:
     """Apply LocalAI's `context_size`, except the default that LocalAI sends when it is unset."""
     if settings.max_model_len or context_size <= 0 or context_size == LOCALAI_DEFAULT_CONTEXT:
         return settings
-    return replace(settings, max_model_len=min(context_size, window or context_size))
+    window = checkpoint.window or context_size
+    if context_size > window and checkpoint.task == "generate":
+        log.warning("context_size is cut from %d to the model's window, %d", context_size, window)
+    return replace(settings, max_model_len=min(context_size, window))
 
 
 def _with_template_text(options: Options, models_dir: str) -> Options:

@@ -10,6 +10,7 @@ from ..limits import Limits
 Task = Literal["generate", "embed", "rerank", "classify_tokens", "encode_images"]
 PoolingMode = Literal["mean", "cls", "last", "max", "other"]
 Count = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0, le=1e15)]
 ClassPath = Annotated[str, Meta(pattern=r"^(?a:\w+(\.\w+)+)\Z")]
 
 ALL_ADAPTERS = "*"
@@ -64,6 +65,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     disable_log_stats: bool | None = None
     limit_mm_per_prompt: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    draft_model: str | None = None
+    """For speculative decoding. Once resolved, a local folder."""
+    cache_type_k: str | None = None
+    cache_type_v: str | None = None
+    """Once resolved, the two are equal, and spelt as the engine spells them."""
     # LocalAI's hints to its transformers backend, which only the embedded engine reads.
     main_gpu: str | None = None
     f16: bool = False
@@ -75,6 +81,20 @@ class Settings(Struct, frozen=True, kw_only=True):
         limits = (self.limit_mm_per_prompt or {}).items()
         counts = {name: limit.get("count") if is_dict(limit) else limit for name, limit in limits}
         return {name: count for name, count in counts.items() if count is not None}
+
+
+class Rope(Struct, frozen=True, kw_only=True):
+    """Changes to the checkpoint's rotary position embeddings, with llama.cpp's meanings."""
+
+    rope_scaling: str | dict[str, Any] | None = None
+    """`none`, `linear` or `yarn`, or else the whole mapping as config.json would hold it."""
+    rope_freq_base: Positive | None = None
+    rope_freq_scale: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+    """The inverse of the factor by which the window grows."""
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: Positive | None = None
+    yarn_beta_fast: Positive | None = None
+    yarn_beta_slow: Positive | None = None
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -134,6 +154,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     pooling: Pooling
     sampling_defaults: dict[str, Any] = {}
     """From generation_config.json, by their names in `Sampling`."""
+    is_config_edited: bool = False
+    """Whether `hf_config` differs from the file in `path`."""
 
     @property
     def text_config(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Which engines are installed, and the command that starts each."""
 
+import os
+import re
 import sys
 from dataclasses import dataclass
 from importlib import metadata
@@ -7,6 +9,7 @@ from pathlib import Path
 
 from ...backends import ENGINES
 from ...common.config.engines import ENGINE_TABLE
+from ..localai.backend_names import own_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +20,25 @@ class Install:
     environment: Path
     command: tuple[str, ...]
     """Takes the arguments of `enginebay`."""
+
+    @property
+    def is_marked_for_cpu(self) -> bool:
+        """Whether it is a build for tests, from `make engine-envs`, or a package's CPU variant."""
+        variant = self.environment / "variant"
+        is_cpu_package = variant.is_file() and variant.read_text().strip() == "cpu"
+        return is_cpu_package or (self.environment / "test-build").exists()
+
+    @property
+    def has_cpu_torch(self) -> bool:
+        return (_package_version("torch", _site_packages(self.environment)) or "").endswith("+cpu")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """For starting it from here: without what run.sh exported for this process's engine."""
+        own = Path(sys.prefix, "enginebay.env")
+        is_other = own.is_file() and own.parent.resolve() != self.environment.resolve()
+        exported = re.findall(r"(?m)^\s*(?:export )?(\w+)=", own.read_text()) if is_other else []
+        return {name: value for name, value in os.environ.items() if name not in exported}
 
 
 def find_root() -> Path | None:
@@ -34,9 +56,17 @@ def find_installs() -> dict[str, Install]:
     return {install.engine: install for install in found if install}
 
 
+def how_to_install(engine: str) -> str:
+    if (root := find_root()) is None:
+        return f"install enginebay[{engine}]"
+    if (root / "install.sh").is_file():
+        return f"run ./install.sh {engine}"
+    return f"install the package {own_name(engine)}"
+
+
 def _under_root(engine: str, root: Path) -> Install | None:
     environment = root / ".venvs" / engine
-    version = _version(engine, [str(path) for path in environment.glob("lib/*/site-packages")])
+    version = _version(engine, _site_packages(environment))
     is_external = (environment / "external").exists()  # From `install.sh --python`.
     if not ((version or is_external) and (environment / "bin" / "enginebay").is_file()):
         return None
@@ -51,6 +81,10 @@ def _in_this_environment(engine: str) -> Install | None:
         return None
     command = (sys.executable, "-P", "-m", "enginebay.services.cli", "--engine", engine)
     return Install(engine, version, Path(sys.prefix), command)
+
+
+def _site_packages(environment: Path) -> list[str]:
+    return [str(path) for path in environment.glob("lib/*/site-packages")]
 
 
 def _version(engine: str, path: list[str]) -> str | None:

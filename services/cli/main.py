@@ -12,7 +12,7 @@ import typer
 
 from .arguments import ENGINE_VARIABLE, current_engine
 
-COMMANDS = ("serve", "chat", "parse", "register", "doctor", "bench")
+COMMANDS = ("serve", "chat", "parse", "register", "doctor", "bench", "diagnose")
 HELP = """One LocalAI backend for transformers, vLLM, SGLang and TensorRT-LLM.
 
 With no command, the arguments are those of `serve`. `--engine NAME` goes with any command.
@@ -72,5 +72,6 @@ def _build_app(commands: Iterable[str]) -> typer.Typer:
     )
     app.callback(help=HELP)(lambda: None)
     for name in commands:
-        app.command(name)(getattr(importlib.import_module(f".{name}", __package__), name))
+        command = getattr(importlib.import_module(f".{name}", __package__), name)
+        app.command(name, hidden=name == "diagnose")(command)
     return app

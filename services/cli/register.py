@@ -1,16 +1,21 @@
 """`enginebay register`."""
 
 import logging
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ...common.errors import LoadError
-from ..localai.backend_names import STOCK_ENGINES, own_name
 from ..localai.backends_dir import BackendsDir
+from ..localai.models_dir import read_models_dir
 from .arguments import fail
-from .installs import Install, find_installs, find_root
+from .installs import find_installs, find_root
+from .survey import find_sibling, show_survey, survey
+from .takeover import Takeover, plan_takeover
+
+UNCHANGED = "Nothing was changed."
 
 
 def register(
@@ -27,59 +32,99 @@ def register(
     undo: Annotated[
         bool, typer.Option("--undo", help="Remove our entries and restore what was moved aside.")
     ] = False,
+    models: Annotated[
+        Path | None,
+        typer.Option(
+            "--models",
+            "--config",
+            metavar="DIR",
+            exists=True,
+            file_okay=False,
+            help="LocalAI's --models-path, if it is not beside the backends folder.",
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Change nothing, and exit with 1 if a model would fail."),
+    ] = False,
+    check: Annotated[
+        bool, typer.Option("--check/--no-check", help="Say what will become of each model.")
+    ] = True,
 ) -> None:
-    """Make the installed engines visible to LocalAI."""
+    """Make the installed engines visible to LocalAI, and say what that means for its models."""
     logging.basicConfig(format="enginebay: %(message)s")
     if undo and replace_stock:
         fail("--undo takes back --replace-stock too; give one of them")
     try:
         backends = BackendsDir(backends_dir.resolve())
         if undo:
-            _undo(backends)
-        else:
-            _register(backends, replace_stock)
+            _undo(backends, dry_run)
+            return
+        plan = _plan(backends, replace_stock)
+        models = models or find_sibling(backends_dir, "models")
+        will_fail = check and _check_models(models, plan)
+        _register(backends, plan, dry_run, replace_stock)
     except LoadError as error:
         fail(str(error))
     except OSError as error:
         fail(f"cannot change {error.filename}: {error.strerror}; fix that and run this again")
+    if will_fail and dry_run:
+        sys.exit(1)
+    if will_fail:
+        typer.echo("Some models will fail, as listed above; --undo takes all this back.")
 
 
-def _register(backends: BackendsDir, replace_stock: bool) -> None:
+def _plan(backends: BackendsDir, replace_stock: bool) -> Takeover:
     installs = find_installs()
     if not installs:
         fail("no engine is installed; run ./install.sh, or install enginebay[transformers]")
-    names = _choose_names(installs, replace_stock)
-    # `local-ai backends install` may have put this very installation in the folder.
-    root = (find_root() or next(iter(installs.values())).environment).resolve()
-    home = next((path for path in (root, *root.parents) if path.parent == backends.path), None)
-    if home and names.pop(home.name, None):
-        typer.echo(f"kept {home.name}, which holds this installation")
-
-    if shadows := [entry for entry in backends.find_shadows(names) if entry != home]:
-        listed = ", ".join(entry.name for entry in shadows)
-        if not replace_stock:
-            fail(f"{listed} in {backends.path} would be in the way; --replace-stock moves it aside")
-        typer.echo(f"moved {listed} to {backends.move_aside(shadows)}")
-    for name, install in names.items():
-        backends.add(name, install.command, install.environment / "bin")
-        typer.echo(f"registered {name}: {install.engine} {install.version or '(your own build)'}")
-    for engine in STOCK_ENGINES if replace_stock else ():
-        if engine not in installs:
-            typer.echo(f"left the name {engine} alone, as that engine is not installed")
-    typer.echo("Restart LocalAI, which reads this folder when it starts.")
+    root = find_root() or next(iter(installs.values())).environment
+    plan = plan_takeover(backends, installs, root, stock=replace_stock)
+    if plan.shadows and not replace_stock:
+        listed = ", ".join(entry.name for entry in plan.shadows)
+        fail(f"{listed} in {backends.path} would be in the way; --replace-stock moves it aside")
+    return plan
 
 
-def _choose_names(installs: dict[str, Install], replace_stock: bool) -> dict[str, Install]:
-    names = {own_name(engine): install for engine, install in installs.items()}
-    if replace_stock:
-        names |= {engine: installs[engine] for engine in STOCK_ENGINES if engine in installs}
-    return names
+def _check_models(folder: Path | None, plan: Takeover) -> bool:
+    """Whether any model will fail. A folder that cannot be read never stops the registration."""
+    try:
+        if folder is None:
+            raise LoadError("there is no models folder beside this one; --models names it")
+        return show_survey(folder, survey(read_models_dir(folder), plan))
+    except (LoadError, OSError) as error:
+        typer.echo(f"checked no models: {error}")
+        return False
 
 
-def _undo(backends: BackendsDir) -> None:
+def _register(backends: BackendsDir, plan: Takeover, dry_run: bool, replace_stock: bool) -> None:
+    for name in sorted(plan.kept):
+        typer.echo(f"kept {name}, which holds this installation")
+    if listed := ", ".join(entry.name for entry in plan.shadows):
+        if dry_run:
+            typer.echo(f"would move {listed} aside")
+        else:
+            typer.echo(f"moved {listed} to {backends.move_aside(plan.shadows)}")
+    for name, install in plan.entries.items():
+        if not dry_run:
+            backends.add(name, install.command, install.environment / "bin")
+        verb = "would register" if dry_run else "registered"
+        typer.echo(f"{verb} {name}: {install.engine} {install.version or '(your own build)'}")
+    for name, reason in plan.left.items() if replace_stock else ():
+        typer.echo(f"left the name {name} alone, as {reason}")
+    typer.echo(UNCHANGED if dry_run else "Restart LocalAI, which reads this folder when it starts.")
+
+
+def _undo(backends: BackendsDir, dry_run: bool) -> None:
     if not backends.path.is_dir():
         fail(f"there is no folder {backends.path}")
     ours = backends.ours()
+    if dry_run:
+        for verb, entries in (("remove", ours), ("restore", backends.aside())):
+            for entry in entries:
+                typer.echo(f"would {verb} {entry.name}")
+        typer.echo(UNCHANGED)
+        return
     for entry in ours:
         backends.remove(entry)
         typer.echo(f"removed {entry.name}")

@@ -20,7 +20,8 @@ def own_name(engine: str) -> str:
 
 def engine_of(backend: str) -> str | None:
     """The engine behind one of our names, a stock name, or a stock build such as cuda12-vllm."""
-    name = backend.lower()
-    if name in (own_name(ENGINES[0]), *FORCED_TYPES):
+    name = backend.lower().removesuffix("-development")
+    if name in FORCED_TYPES or name.rpartition("-")[2] == own_name(ENGINES[0]):
         return ENGINES[0]
-    return next((engine for engine in ENGINES if engine in name.split("-")), None)
+    # The hardware comes first in a name. vllm-omni and vllm-cpp are other backends.
+    return next((engine for engine in ENGINES if name.rpartition("-")[2] == engine), None)

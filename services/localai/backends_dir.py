@@ -42,10 +42,13 @@ class BackendsDir:
     def ours(self) -> list[Path]:
         return [entry for entry in self._folders() if (entry / MARKER).is_file()]
 
+    def aside(self) -> list[Path]:
+        return [entry for folder in self._generations() for entry in sorted(folder.iterdir())]
+
     def find_shadows(self, names: Collection[str]) -> list[Path]:
         """Others' entries that hold one of `names`, or that LocalAI would prefer to ours."""
         ours = self.ours()
-        metadata = {entry: _read_metadata(entry) for entry in self._folders() if entry not in ours}
+        metadata = {entry: read_metadata(entry) for entry in self._folders() if entry not in ours}
         shadows = {entry for name in names if os.path.lexists(entry := self.path / name)}
         shadows -= set(ours)
         for entry, fields in metadata.items():
@@ -66,7 +69,7 @@ class BackendsDir:
         in_place = {entry.name: entry for entry in layers[0]}
         for layer in layers:
             entries = {entry.name: entry for entry in layer}
-            metadata = {folder: _read_metadata(entry) for folder, entry in entries.items()}
+            metadata = {folder: read_metadata(entry) for folder, entry in entries.items()}
             for candidate in _candidates(name, metadata):
                 # A build with no alias stays in place when its meta entry is set aside.
                 entry = entries.get(candidate) or in_place.get(candidate)
@@ -210,7 +213,7 @@ def _check_format(marker: Path) -> None:
         )
 
 
-def _read_metadata(entry: Path) -> dict[str, str]:
+def read_metadata(entry: Path) -> dict[str, str]:
     path = entry / "metadata.json"
     fields = _read_object(path) if path.is_file() else {}
     return {key: value for key, value in fields.items() if isinstance(value, str)}

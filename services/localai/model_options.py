@@ -4,49 +4,24 @@ import logging
 from pathlib import PurePath
 from typing import Any
 
+from google.protobuf.unknown_fields import UnknownFieldSet
+
 from ...common.config.options import read_engine_args
 from ...common.config.schema import LoraAdapter, ModelSpec
 from ...common.errors import LoadError
 from .backend_pb2 import ModelOptions
+from .option_table import OPTION_TABLE, Ignored, Setting
 
 log = logging.getLogger(__name__)
 
-SETTINGS_BY_FIELD = {
-    "MaxModelLen": "max_model_len",
-    "DType": "dtype",
-    "LoadFormat": "load_format",
-    "Quantization": "quantization",
-    "GPUMemoryUtilization": "gpu_memory_utilization",
-    "TensorParallelSize": "tensor_parallel_size",
-    "EnforceEager": "enforce_eager",
-    "TrustRemoteCode": "trust_remote_code",
-    "SwapSpace": "swap_space",
-    "DisableLogStatus": "disable_log_stats",
-    "F16Memory": "f16",
-    "MainGPU": "main_gpu",
-    "Threads": "threads",
-    "Tokenizer": "tokenizer",
-}
-# LocalAI sends these only if the user set them. Its defaults for llama.cpp, such as NGPULayers
-# and MMap, come with every model and so deserve no warning.
-LLAMA_CPP_FIELDS = frozenset(
-    """
-    DraftModel MMProj CacheTypeKey CacheTypeValue RopeScaling RopeFreqBase RopeFreqScale
-    YarnExtFactor YarnAttnFactor YarnBetaFast YarnBetaSlow TensorSplit Overrides GrammarTriggers
-    LoraBase NoKVOffload
-    """.split()  # noqa: SIM905
-)
-
 
 def read_model_options(options: ModelOptions) -> ModelSpec:
-    given = {field.name: value for field, value in options.ListFields()}
-    for name in sorted(LLAMA_CPP_FIELDS & given.keys()):
-        log.warning("ignoring %s, which is llama.cpp's; use engine_args instead", name)
+    _warn_of_ignored(options)
     fields: dict[str, Any] = {
         # A float32 0.8 arrives as 0.800000011920929.
-        setting: round(value, 6) if isinstance(value, float) else value
-        for name, setting in SETTINGS_BY_FIELD.items()
-        if (value := given.get(name)) is not None
+        row.name: float(f"{value:.7g}") if isinstance(value, float) else value
+        for field, value in options.ListFields()
+        if isinstance(row := OPTION_TABLE[field.name], Setting)
     }
     per_prompt = {
         "image": options.LimitImagePerPrompt,
@@ -66,6 +41,24 @@ def read_model_options(options: ModelOptions) -> ModelSpec:
         options=tuple(options.Options),
         engine_args=read_engine_args(options.EngineArgs, "EngineArgs"),
     )
+
+
+def _warn_of_ignored(options: ModelOptions) -> None:
+    given = {field.name for field, _ in options.ListFields()}
+    for name, row in OPTION_TABLE.items():
+        if isinstance(row, Ignored):
+            is_set = not row.is_default(options) if row.is_default else name in given
+            if is_set:
+                log.warning(
+                    "ignoring %s: %s", f"{row.key} ({name})" if row.key else name, row.reason
+                )
+    if options.LoraScale and not options.LoraAdapter:
+        log.warning("ignoring lora_scale: it is lora_adapter's; lora_adapters take lora_scales")
+    for number in sorted({field.field_number for field in UnknownFieldSet(options)}):
+        log.warning(
+            "ignoring field %d of ModelOptions, which is newer than this release of Enginebay",
+            number,
+        )
 
 
 def _read_adapters(options: ModelOptions) -> tuple[LoraAdapter, ...]:

@@ -4,19 +4,23 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.descriptor import FieldDescriptor
 from msgspec.structs import replace
 
 from ...backends import SCRIPTED
 from ...common.config.engine_args import did_you_mean
 from ...common.config.schema import ModelSpec
 from ...common.engine import Sampling
+from ...common.errors import LoadError
 from .backend_names import FORCED_TYPES, engine_of
 from .backend_pb2 import ModelOptions
 from .model_options import read_model_options
-from .yaml_file import Value, read_yaml
+from .option_table import OPTION_TABLE
+from .yaml_file import Value, read_nested_yaml, read_yaml
 
 log = logging.getLogger(__name__)
 
@@ -42,34 +46,29 @@ def _read_engine_args(value: Value) -> str:
     return json.dumps({name: argument.json() for name, argument in value.mapping().items()})
 
 
-FIELDS: dict[str, tuple[str, Callable[[Value], Any]]] = {
-    "parameters.model": ("Model", Value.text),
-    "parameters.tokenizer": ("Tokenizer", Value.text),
-    "type": ("Type", Value.text),
-    "context_size": ("ContextSize", Value.integer),
-    "max_model_len": ("MaxModelLen", Value.integer),
-    "dtype": ("DType", Value.text),
-    "f16": ("F16Memory", Value.boolean),
-    "load_format": ("LoadFormat", Value.text),
-    "quantization": ("Quantization", Value.text),
-    "gpu_memory_utilization": ("GPUMemoryUtilization", Value.number),
-    "tensor_parallel_size": ("TensorParallelSize", Value.integer),
-    "enforce_eager": ("EnforceEager", Value.boolean),
-    "trust_remote_code": ("TrustRemoteCode", Value.boolean),
-    "swap_space": ("SwapSpace", Value.integer),
-    "disable_log_stats": ("DisableLogStatus", Value.boolean),
-    "main_gpu": ("MainGPU", Value.text),
-    "threads": ("Threads", Value.integer),
-    "limit_mm_per_prompt.image": ("LimitImagePerPrompt", Value.integer),
-    "limit_mm_per_prompt.video": ("LimitVideoPerPrompt", Value.integer),
-    "limit_mm_per_prompt.audio": ("LimitAudioPerPrompt", Value.integer),
-    "lora_adapter": ("LoraAdapter", Value.text),
-    "lora_scale": ("LoraScale", Value.number),
-    "lora_adapters": ("LoraAdapters", _list_of(Value.text)),
-    "lora_scales": ("LoraScales", _list_of(Value.number)),
-    "options": ("Options", _list_of(_read_option)),
-    "engine_args": ("EngineArgs", _read_engine_args),
+def _reader_of(field: Any) -> Callable[[Value], Any]:
+    if field.name == "Options":
+        return _list_of(_read_option)
+    if field.name == "EngineArgs":
+        return _read_engine_args
+    read = SCALAR_READERS[field.type]
+    return _list_of(read) if field.is_repeated else read
+
+
+SCALAR_READERS: dict[int, Callable[[Value], Any]] = {
+    FieldDescriptor.TYPE_STRING: Value.text,
+    FieldDescriptor.TYPE_INT32: Value.integer,
+    FieldDescriptor.TYPE_FLOAT: Value.number,
+    FieldDescriptor.TYPE_BOOL: Value.boolean,
 }
+SECTIONS = ("parameters", "limit_mm_per_prompt", "template", "diffusers", "tts")
+FIELDS = {
+    row.key: field
+    for field in ModelOptions.DESCRIPTOR.fields
+    if (row := OPTION_TABLE[field.name]).key and field.type in SCALAR_READERS
+}
+# What LocalAI sends where the file is silent, if a zero in its place would mean something.
+LOCALAI_DEFAULTS = {"NBatch": 512, "NGPULayers": 99999999, "MMap": True, "FlashAttention": "auto"}
 # LocalAI sends these with each request. Over HTTP they apply where the request is silent.
 SAMPLING: dict[str, tuple[str, Callable[[Value], float]]] = {
     "parameters.temperature": ("temperature", Value.number),
@@ -86,12 +85,11 @@ SAMPLING: dict[str, tuple[str, Callable[[Value], float]]] = {
 }
 # In LocalAI, zero or less turns these off, as a negative number does the seed.
 OFF_AT_ZERO = ("top_k", "top_p", "max_tokens", "repetition_penalty", "repetition_window")
-SECTIONS = ("parameters", "limit_mm_per_prompt", "template")
 
 # The rest of LocalAI's schema, by what to tell someone who set it.
 HARMLESS = """
-    name backend description usage debug embeddings reranking known_usecases cuda grpc
-    known_input_modalities known_output_modalities pinned template.use_tokenizer_template
+    name backend description usage debug known_usecases grpc known_input_modalities
+    known_output_modalities pinned template.use_tokenizer_template diffusers.cuda
 """
 FOR_FRONTEND = """
     parameters.tfz parameters.n parameters.echo parameters.ignore_eos parameters.logit_bias
@@ -104,14 +102,11 @@ FOR_FRONTEND = """
     disabled concurrency_groups limits mcp agent pii pii_detection router proxy mitm pipeline
 """
 FOR_OTHER_BACKENDS = """
-    parameters.batch parameters.n_keep parameters.rope_freq_base parameters.rope_freq_scale
-    parameters.language parameters.translate parameters.negative_prompt parameters.clip_skip
-    parameters.negative_prompt_scale gpu_layers mmap mmlock low_vram numa no_mulmatq tensor_split
-    flash_attention no_kv_offloading cache_type_k cache_type_v rms_norm_eps ngqa rope_scaling
-    yarn_ext_factor yarn_attn_factor yarn_beta_fast yarn_beta_slow prompt_cache_path
-    prompt_cache_all prompt_cache_ro draft_model n_draft mmproj lora_base overrides diffusers step
-    cfg_scale tts
+    parameters.n_keep parameters.language parameters.translate parameters.negative_prompt
+    parameters.clip_skip parameters.negative_prompt_scale prompt_cache_path prompt_cache_all
+    prompt_cache_ro n_draft step diffusers.enable_parameters tts.voice tts.voice_cloning
 """
+RETIRED = {f"template.{kind}": "template.multimodal" for kind in ("image", "video", "audio")}
 KNOWN_KEYS = frozenset(
     [*FIELDS, *SAMPLING, *f"{HARMLESS} {FOR_FRONTEND} {FOR_OTHER_BACKENDS}".split()]
 )
@@ -119,22 +114,102 @@ KNOWN_KEYS = frozenset(
 
 def read_model_yaml(path: Path, engine: str) -> ModelSpec:
     """Relative paths in the file start from its folder, which stands for the models folder."""
-    root = _only_model(read_yaml(path))
-    values = _flatten(root)
-    fields = {field: read(values[key]) for key, (field, read) in FIELDS.items() if key in values}
-    if not fields.get("Model"):
-        stray = next((value for key, value in values.items() if _leaf(key) == "model"), root)
-        stray.fail("no model is named; it goes under `parameters:`, indented, as `model: ID`")
-    _warn_of_unused(path, values)
-    if backend := values.get("backend"):
-        _check_backend(backend, engine)
-        fields["Type"] = FORCED_TYPES.get(backend.text().lower(), fields.get("Type"))
+    definition = read_only_definition(path)
+    options = definition.read_options()
+    definition.check_backend(engine)
+    return definition.read_spec(options)
 
-    models_dir = str(path.absolute().parent)
-    model_file = os.path.join(models_dir, fields["Model"])
-    spec = read_model_options(ModelOptions(**fields, ModelPath=models_dir, ModelFile=model_file))
-    name = values["name"].text() if "name" in values else ""
-    return replace(spec, name=name, sampling_defaults=_read_sampling(values))
+
+def read_only_definition(path: Path) -> "Definition":
+    if (root := read_yaml(path)) is None:
+        raise LoadError(f"{path} is empty; it needs at least `parameters: {{model: ID_OR_DIR}}`")
+    first, *others = list_definitions(root)
+    if others:
+        others[0].root.fail("a second model starts here; one process serves one, so give it a file")
+    return first
+
+
+def list_definitions(root: Value) -> list["Definition"]:
+    """A file holds one model, a list of them, or a gallery's entry with the model's YAML inside."""
+    if root.is_mapping and (inner := root.mapping().get("config_file")):
+        return [Definition(read_nested_yaml(inner) or root, is_gallery_entry=True)]
+    items = [item for item in root.items() if not item.is_null] if root.is_list else []
+    return [Definition(item) for item in items or [root]]
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """One model's YAML. A value is checked only when it is read, and raises a `LoadError` then."""
+
+    root: Value
+    is_gallery_entry: bool = False
+
+    def text(self, key: str) -> str:
+        value = self.root.mapping().get(key)
+        return value.text() if value else ""
+
+    def names_model(self) -> bool:
+        return bool(_lookup(self.root, "parameters", "model")) or "artifacts" in self.root.mapping()
+
+    def awaits_files(self) -> bool:
+        """Whether any of `download_files`, which LocalAI fetches when it starts, is missing."""
+        listed = self.root.mapping().get("download_files")
+        files = [item.mapping() for item in listed.items()] if listed and listed.is_list else []
+        names = [file["filename"].text() for file in files if "filename" in file]
+        return not all((self.root.path.parent / name).exists() for name in names)
+
+    def read_options(self) -> ModelOptions:
+        """What LocalAI sends in LoadModel. Keys that reach no backend warn."""
+        values = _flatten(self.root)
+        fields = LOCALAI_DEFAULTS | {
+            field.name: _reader_of(field)(values[key])
+            for key, field in FIELDS.items()
+            if key in values
+        }
+        if not self.names_model():
+            stray = next((v for key, v in values.items() if _leaf(key) == "model"), self.root)
+            stray.fail("no model is named; it goes under `parameters:`, indented, as `model: ID`")
+        _warn_of_unused(self.root, values)
+        options = ModelOptions(**fields, ModelPath=str(self.root.path.absolute().parent))
+        options.Type = FORCED_TYPES.get(self.text("backend").lower(), options.Type)
+        if self.root.is_for_localai and (options.Model.startswith("/") or ".." in options.Model):
+            values["parameters.model"].warn_of_go("give a path inside the models folder")
+        _place_files(options, values)
+        return options
+
+    def read_spec(self, options: ModelOptions) -> ModelSpec:
+        spec = read_model_options(options)
+        sampling = _read_sampling(_flatten(self.root))
+        return replace(spec, name=self.text("name"), sampling_defaults=sampling)
+
+    def check_backend(self, engine: str) -> None:
+        name = self.text("backend")
+        named = engine_of(name)
+        if named == engine or engine == SCRIPTED or not name:
+            return
+        advice = f"pass --engine {named} to follow the file" if named else "no engine has that name"
+        self.root.mapping()["backend"].warn(
+            f"backend is {name!r}, but this runs on {engine}; {advice}"
+        )
+
+
+def _place_files(options: ModelOptions, values: dict[str, Value]) -> None:
+    """Set the paths as LocalAI does. It keeps a hub model that it fetched as an artifact."""
+    model_file = options.Model
+    for artifact in values["artifacts"].items()[:1] if "artifacts" in values else ():
+        if repo := _lookup(artifact, "source", "repo"):
+            options.Model = model_file = options.Model or repo
+        if key := _lookup(artifact, "resolved", "cache_key"):
+            model_file = f".artifacts/huggingface/{key}/snapshot"
+    options.ModelFile = os.path.join(options.ModelPath, model_file)
+    if options.DraftModel:
+        options.DraftModel = os.path.join(options.ModelPath, options.DraftModel)
+
+
+def _lookup(value: Value, section: str, key: str) -> str:
+    inner = value.mapping().get(section)
+    found = inner.mapping().get(key) if inner and inner.is_mapping else None
+    return found.text() if found else ""
 
 
 def _read_sampling(values: dict[str, Value]) -> dict[str, float | None]:
@@ -147,19 +222,14 @@ def _read_sampling(values: dict[str, Value]) -> dict[str, float | None]:
     return sampling
 
 
-def _only_model(root: Value) -> Value:
-    first, *others = (root.items() if root.is_list else None) or [root]
-    if others:
-        others[0].fail("a second model starts here; one process serves one, so give it a file")
-    return first
-
-
 def _flatten(root: Value) -> dict[str, Value]:
     """The values that are set, by dotted key."""
     values = {}
     for name, value in root.mapping().items():
         if "." in name:
-            value.fail(f"YAML has no dotted keys; nest {name} under {name.partition('.')[0]}:")
+            section = name.partition(".")[0]
+            value.fail_unlike_go(f"YAML has no dotted keys; nest {name} under {section}:")
+            continue
         is_section = name in SECTIONS and not value.is_null
         values |= {
             entry.key: entry for entry in (value.mapping().values() if is_section else [value])
@@ -167,13 +237,15 @@ def _flatten(root: Value) -> dict[str, Value]:
     return {key: value for key, value in values.items() if not value.is_null}
 
 
-def _warn_of_unused(path: Path, values: dict[str, Value]) -> None:
+def _warn_of_unused(root: Value, values: dict[str, Value]) -> None:
+    path = root.path
     for key, value in values.items():
         if key not in KNOWN_KEYS:
             value.warn(f"ignoring {key!r}, which is not a key of LocalAI's{_hint(key)}")
     if keys := [key for key in values if key in FOR_OTHER_BACKENDS.split()]:
         log.warning("%s: ignoring what is meant for other backends: %s", path, ", ".join(keys))
-    if keys := [key for key in values if key in FOR_FRONTEND.split()]:
+    keys = [key for key in values if key in FOR_FRONTEND.split()]
+    if keys and not root.is_for_localai:
         log.warning(
             "%s: LocalAI itself applies %s; a client that bypasses it must send its own",
             path,
@@ -182,6 +254,8 @@ def _warn_of_unused(path: Path, values: dict[str, Value]) -> None:
 
 
 def _hint(key: str) -> str:
+    if key in RETIRED:
+        return f" any more; {RETIRED[key]} has replaced it"
     misplaced = sorted(known for known in KNOWN_KEYS if _leaf(known) == _leaf(key).lower())
     if misplaced:
         return f"; did you mean {misplaced[0]!r}?"
@@ -192,12 +266,3 @@ def _hint(key: str) -> str:
 
 def _leaf(key: str) -> str:
     return key.rpartition(".")[2]
-
-
-def _check_backend(backend: Value, engine: str) -> None:
-    name = backend.text()
-    named = engine_of(name)
-    if named == engine or engine == SCRIPTED or not name:
-        return
-    advice = f"pass --engine {named} to follow the file" if named else "no engine has that name"
-    backend.warn(f"backend is {name!r}, but this runs on {engine}; {advice}")

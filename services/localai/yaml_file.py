@@ -7,7 +7,7 @@ unless a boolean is wanted. So this works on the node tree, not on PyYAML's gues
 import logging
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,6 +42,8 @@ class Value:
     line: int
     node: yaml.Node
     depth: int = 0
+    is_for_localai: bool = False
+    """Whether LocalAI will read the file, so that its verdict counts, and not Enginebay's."""
 
     def fail(self, message: str) -> NoReturn:
         raise LoadError(f"{self.path}, line {self.line}: {message}")
@@ -50,7 +52,13 @@ class Value:
         log.warning("%s, line %d: %s", self.path, self.line, message)
 
     def warn_of_go(self, fix: str) -> None:
-        self.warn(f"LocalAI itself refuses a file with {self.key} in this form; {fix}")
+        """Report what Enginebay reads, and LocalAI refuses."""
+        report = self.fail if self.is_for_localai else self.warn
+        report(f"LocalAI itself refuses a file with {self.key} in this form; {fix}")
+
+    def fail_unlike_go(self, message: str) -> None:
+        """Report a mistake that LocalAI passes over in silence."""
+        (self.warn if self.is_for_localai else self.fail)(message)
 
     @property
     def is_mapping(self) -> bool:
@@ -142,14 +150,25 @@ class Value:
     def _child(self, node: yaml.Node, key: str, at: yaml.Node | None = None) -> "Value":
         if self.depth == MAX_DEPTH:
             self.fail(f"this is nested over {MAX_DEPTH} levels deep; does an alias hold itself?")
-        return Value(self.path, key, (at or node).start_mark.line + 1, node, self.depth + 1)
+        line = (at or node).start_mark.line + 1
+        return replace(self, key=key, line=line, node=node, depth=self.depth + 1)
 
 
-def read_yaml(path: Path) -> Value:
+def read_yaml(path: Path, *, is_for_localai: bool = False) -> Value | None:
+    """The file's one document, or None if it has nothing but comments."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    return _parse(data, path, is_for_localai)
+
+
+def read_nested_yaml(value: Value) -> Value | None:
+    """The document in a block of text, with the line numbers that it has in the file."""
+    return _parse(b"\n" * value.line + value.text().encode(), value.path, value.is_for_localai)
+
+
+def _parse(data: bytes, path: Path, is_for_localai: bool) -> Value | None:
     try:
         nodes = [node for node in yaml.compose_all(data, LOADER) if node.tag != NULL]
     except ReaderError as error:
@@ -157,12 +176,15 @@ def read_yaml(path: Path) -> Value:
         raise LoadError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         raise LoadError(_describe(error, path, data)) from None
-    if not nodes:
-        raise LoadError(f"{path} is empty; it needs at least `parameters: {{model: ID_OR_DIR}}`")
-    first, *others = (Value(path, "", node.start_mark.line + 1, node) for node in nodes)
-    if others:
-        others[0].fail("a second document starts here; keep one model in each file")
-    return first
+    documents = [
+        Value(path, "", node.start_mark.line + 1, node, is_for_localai=is_for_localai)
+        for node in nodes
+    ]
+    for extra in documents[1:2]:
+        extra.fail_unlike_go(
+            "a second document starts here, and is not read; keep one model in each file"
+        )
+    return documents[0] if documents else None
 
 
 def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:

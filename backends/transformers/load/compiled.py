@@ -81,12 +81,13 @@ def load_compiled(config: ModelConfig, arguments: Arguments) -> tuple[CompiledRu
     """Raises `Unavailable` if the model must run on torch."""
     check_eligible(config)
     folder, settings = Path(config.checkpoint.path), config.settings
+    hf_config = config.checkpoint.hf_config
     kernels = Kernels(choose_variant(arguments), count_threads(settings.threads))
     # What is cached also depends on our own code, which changes between versions of a checkout.
-    inputs = [folder / "config.json", *weight_files(folder), library_path(kernels.variant)]
+    inputs = [*weight_files(folder), library_path(kernels.variant)]
     inputs += Path(__file__).parent.glob("*.py")
-    blueprint = _find_blueprint(folder, kernels, cache_key("blueprint", inputs))
-    family = FAMILIES[config.checkpoint.hf_config["model_type"]]
+    blueprint = _find_blueprint(folder, kernels, cache_key("blueprint", inputs, hf_config))
+    family = FAMILIES[hf_config["model_type"]]
     weights = arrange_weights(map_tensors(folder), family, blueprint)
 
     stored = {group[0].format for group in weights.projections}
@@ -95,7 +96,7 @@ def load_compiled(config: ModelConfig, arguments: Arguments) -> tuple[CompiledRu
     if format is None and stored == {Format.F32}:
         format = HALF_FORMATS.get(dtype)
     if format is not None:
-        key = cache_key("weights", inputs, format.name)
+        key = cache_key("weights", inputs, hf_config, format.name)
         weights = convert_weights(kernels, blueprint, weights, format, key)
         # A new mapping for the embeddings, so that the pages read for converting are let go.
         embedding = arrange_weights(map_tensors(folder), family, blueprint).embedding

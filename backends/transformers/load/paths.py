@@ -26,16 +26,21 @@ def unpaged_layer_types(layer_types: Iterable[str]) -> list[str]:
     return sorted(set(layer_types) - ATTENTION_TYPES - RECURRENT_TYPES - STATELESS_TYPES)
 
 
+def compiled_variant(config: ModelConfig) -> str:
+    """The compiled step's kernels. Raises `Unavailable` if the config sends the model to torch."""
+    arguments = read_arguments(config)
+    if not runs_on_cpu(config, arguments):
+        raise Unavailable("it runs on a GPU")
+    check_eligible(config)
+    return choose_variant(arguments)
+
+
 def expected_path(config: ModelConfig) -> str:
     """The path and the reason for it, for `doctor`. Only a load can try the weights."""
-    arguments = read_arguments(config)
     if is_encoder_decoder(config.checkpoint):
         return "the encoder-decoder path, on torch, where requests take turns"
     try:
-        if not runs_on_cpu(config, arguments):
-            raise Unavailable("it runs on a GPU")
-        check_eligible(config)
-        variant = choose_variant(arguments)
+        variant = compiled_variant(config)
     except Unavailable as reason:
         return f"{_torch_path(config)}. It runs on torch because {reason}"
     return f"the compiled step with {variant} kernels, as a dense decoder on a CPU; {TRIAL}"

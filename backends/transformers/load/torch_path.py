@@ -53,11 +53,11 @@ AUTO_CLASSES = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText", "Auto
 
 @torch.no_grad()
 def load_on_torch(config: ModelConfig, arguments: Arguments) -> tuple[TorchRunner, Capacity]:
-    model = load_model(Complete(_auto_class(config)), config)
+    model = load_model(Complete(generation_class(config)), config)
     adapters = LoraAdapters(
         model, {name: each.read() for name, each in stage_loras(config).items()}
     )
-    kernels = _cpu_kernels(config, arguments, model)
+    kernels = choose_cpu_kernels(config, arguments, model.device, model.dtype)
     if model.device.type == "cuda":
         # cuDNN's attention plans again for each new length, which takes longer than the step.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -102,7 +102,7 @@ def _build_decoder_only(
     return runner, capacity
 
 
-def _auto_class(config: ModelConfig) -> Any:
+def generation_class(config: ModelConfig) -> Any:
     """The loader that builds the whole model, with its encoders for media if it has any."""
     try:
         hf_config = transformers.AutoConfig.from_pretrained(
@@ -122,14 +122,14 @@ def _auto_class(config: ModelConfig) -> Any:
     raise LoadError(f"transformers has no text generation model of type {hf_config.model_type!r}")
 
 
-def _cpu_kernels(
-    config: ModelConfig, arguments: Arguments, model: PreTrainedModel
+def choose_cpu_kernels(
+    config: ModelConfig, arguments: Arguments, device: torch.device, dtype: torch.dtype
 ) -> Kernels | None:
     """The kernels for the model's linear layers, if they can serve it."""
     quantization = config.settings.quantization
     try:
-        if model.device.type != "cpu" or model.dtype != torch.float32:
-            raise Unavailable(f"the model runs on {model.device.type} in {model.dtype}")
+        if device.type != "cpu" or dtype != torch.float32:
+            raise Unavailable(f"the model runs on {device.type} in {dtype}")
         if quantization in QUANTIZED_FORMATS:  # It has always overruled `pack_weights`.
             arguments = msgspec.structs.replace(arguments, pack_weights=True)
         return Kernels(choose_variant(arguments), torch.get_num_threads(), openmp_fork())

@@ -26,10 +26,9 @@ UNMASKED_MODELS = ("fnet", "convbert", "funnel", "mobilebert", "nystromformer", 
 class PoolingModel:
     def __init__(self, config: ModelConfig) -> None:
         task = config.checkpoint.task
-        pooling = self._pooling = config.checkpoint.pooling
-        has_pipeline = pooling.has_other_modules or pooling.mode == "other"
-        has_pipeline = has_pipeline and task != "classify_tokens"
-        self.hf = load_model(Complete(_auto_class(config, has_pipeline)), config)
+        self._pooling = config.checkpoint.pooling
+        has_pipeline = _has_pipeline(config)
+        self.hf = load_model(Complete(pooling_class(config)), config)
         _merge_adapters(self.hf, config)
         self._pipeline = _Pipeline(config, self.hf.device) if has_pipeline else None
         hf_config = self.hf.config.get_text_config()
@@ -107,11 +106,17 @@ class _Pipeline:
         return features[self._output]  # pyright: ignore[reportReturnType]
 
 
-def _auto_class(config: ModelConfig, has_pipeline: bool) -> Any:
+def _has_pipeline(config: ModelConfig) -> bool:
+    """Whether sentence-transformers' own modules must follow the model."""
+    task, pooling = config.checkpoint.task, config.checkpoint.pooling
+    return task != "classify_tokens" and (pooling.has_other_modules or pooling.mode == "other")
+
+
+def pooling_class(config: ModelConfig) -> Any:
     checkpoint = config.checkpoint
     if checkpoint.task == "classify_tokens":
         return transformers.AutoModelForTokenClassification
-    if checkpoint.task == "rerank" and not has_pipeline:
+    if checkpoint.task == "rerank" and not _has_pipeline(config):
         return transformers.AutoModelForSequenceClassification
     if checkpoint.hf_config.get("model_type") in ("t5", "mt5", "umt5"):
         return transformers.AutoModelForTextEncoding

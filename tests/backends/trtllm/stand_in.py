@@ -31,6 +31,7 @@ class Strict(BaseModel, extra="forbid"):
 
 
 class KvCacheConfig(Strict):
+    dtype: str = "auto"
     enable_block_reuse: bool = True
     free_gpu_memory_fraction: float = 0.9
     max_tokens: int | None = None

@@ -74,13 +74,15 @@ async def test_settings_are_translated(load):
         max_num_seqs=3,
         tp_size=2,
         dtype="bf16",
+        cache_type_k="q8_0",
+        cache_type_v="q8_0",
         kv_cache_config={"max_tokens": 77},
     )
     args = engine._llm.args
     assert (args.max_seq_len, args.max_num_tokens, args.max_batch_size) == (9000, 9000, 3)
     assert (args.tensor_parallel_size, args.dtype, args.cuda_graph_config) == (2, "bfloat16", None)
     cache = {"enable_block_reuse": False, "free_gpu_memory_fraction": 0.5, "max_tokens": 77}
-    assert args.kv_cache_config.model_dump() == cache
+    assert args.kv_cache_config.model_dump() == cache | {"dtype": "fp8"}
     assert (engine.info.context_length, engine.info.dtype) == (9000, "bfloat16")
     assert (os.environ["TRTLLM_NO_USAGE_STATS"], os.environ["NCCL_SOCKET_IFNAME"]) == ("1", "lo")
 
@@ -90,6 +92,7 @@ async def test_another_engines_settings_only_warn(load, caplog):
         "quantization": "awq",
         "data_parallel_size": 2,
         "swap_space": 4,
+        "draft_model": "org/small",
         "speculative_config": {"method": "ngram"},
         "guided_decoding_backend": "xgrammar",
     }

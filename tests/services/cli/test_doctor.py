@@ -133,6 +133,6 @@ def test_a_misspelt_argument_is_found_by_the_installed_engine(config, name, mean
 
 
 def test_text_that_the_terminal_cannot_show_is_escaped(config):
-    command = [RUN_SH, "doctor", "--config", config("name: Zoë")]
+    command = [RUN_SH, "--engine", "scripted", "doctor", "--config", config("name: Zoë")]
     env = os.environ | {"PYTHONIOENCODING": "ascii"}
     assert "Zo\\xeb" in subprocess.check_output(command, env=env, text=True)

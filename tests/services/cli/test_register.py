@@ -229,3 +229,26 @@ def test_undo_restores_over_the_empty_folder_of_a_killed_older_release(backends)
         path.unlink()
     command.register(backends, undo=True)
     assert contents(backends) == before
+
+
+@pytest.mark.parametrize(("marker", "text"), [("test-build", ""), ("variant", "cpu\n")])
+@pytest.mark.parametrize(("stock", "is_replaced"), [("cuda12-vllm", False), ("cpu-vllm", True)])
+def test_a_cpu_build_replaces_no_gpu_backend(backends, capsys, marker, text, stock, is_replaced):
+    (installs.find_root() / ".venvs/vllm" / marker).write_text(text)
+    meta = {"name": "vllm", "meta_backend_for": stock}
+    add_stock(backends, {"vllm": meta, stock: {"alias": "vllm"}})
+    command.register(backends, replace_stock=True)
+    assert (stock not in visible(backends)) == is_replaced
+    assert ("left the name vllm alone" not in capsys.readouterr().out) == is_replaced
+    assert {"transformers", "enginebay-vllm"} < set(visible(backends))
+
+
+def test_a_package_from_a_gallery_keeps_its_alias_and_meta_entry(tmp_path, use_root):
+    meta = {"name": "enginebay", "meta_backend_for": "cpu-enginebay"}
+    add_stock(tmp_path, {"enginebay": meta, "cpu-enginebay": {"alias": "enginebay"}})
+    use_root(tmp_path / "cpu-enginebay")
+    before = contents(tmp_path)
+    command.register(tmp_path)
+    command.register(tmp_path, replace_stock=True)
+    assert before.items() < contents(tmp_path).items()
+    assert spawn(tmp_path, "transformers") == "transformers|"

@@ -163,7 +163,11 @@ def test_a_backend_name_can_set_the_type(read):
     [
         ("parameters: {model: m, ignore_eos: true}", "itself applies parameters.ignore_eos"),
         (MINIMAL + "stopwords: [x]\ntemplate: {chat: y}", "applies stopwords, template.chat"),
-        (MINIMAL + "gpu_layers: 9", "other backends: gpu_layers"),
+        (MINIMAL + "gpu_layers: 9", "ignoring gpu_layers"),
+        (MINIMAL + "gpu_layers: 0", "ignoring gpu_layers"),
+        (MINIMAL + "diffusers: {img2img: true}", "ignoring diffusers.img2img"),
+        (MINIMAL + "n_draft: 9", "other backends: n_draft"),
+        (MINIMAL + "template: {image: x}", "template.multimodal has replaced it"),
         (MINIMAL + "backend: cuda12-sglang", "pass --engine sglang"),
         (MINIMAL + "backend: enginebay", "pass --engine transformers"),
         (MINIMAL + "backend: llama-cpp", "no engine has that name"),

@@ -1,0 +1,45 @@
+"""LocalAI's RoPE fields give the logprobs of transformers' model with that RoPE."""
+
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from enginebay.services.localai import backend_pb2 as pb
+from tests.checkpoints import SMOLLM, fetch
+
+PROMPT = "The first five prime numbers, in order from the smallest to the largest, are"
+ANSWER = " two, three, five, seven and eleven."
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+CASES = {
+    "yarn": (
+        {"RopeScaling": "yarn", "RopeFreqScale": 0.25, "YarnAttnFactor": 1.1, "YarnBetaFast": 512},
+        YARN | {"attention_factor": 1.1 * (1 + 0.1 * math.log(4)), "beta_fast": 512.0},
+    ),
+    "linear": (
+        {"RopeFreqScale": 0.5, "RopeFreqBase": 5e4},
+        {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e4},
+    ),
+}
+
+
+@torch.no_grad()
+def expected_logprob(rope):
+    rope = {"rope_theta": 1e5} | rope
+    model = AutoModelForCausalLM.from_pretrained(
+        fetch(SMOLLM), dtype=torch.float32, rope_parameters=rope
+    )
+    tokenizer = AutoTokenizer.from_pretrained(fetch(SMOLLM))
+    start, ids = len(tokenizer.encode(PROMPT)), torch.tensor(tokenizer.encode(PROMPT + ANSWER))
+    logprobs = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
+    return logprobs.gather(1, ids[start:, None]).sum().item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fields", "rope"), CASES.values(), ids=CASES)
+def test_rope_fields_reach_the_model(load, fields, rope):
+    server = load(SMOLLM, MaxModelLen=8300, **fields)  # Past the checkpoint's own window.
+    (score,) = server.call("Score", pb.ScoreRequest(prompt=PROMPT, candidates=[ANSWER])).candidates
+    assert score.log_prob == pytest.approx(expected_logprob(rope), abs=0.02)
+    assert abs(score.log_prob - expected_logprob({"rope_type": "default"})) > 0.2
