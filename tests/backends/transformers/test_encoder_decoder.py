@@ -26,8 +26,7 @@ from tests.tiny_models import BOS, EOS, build_lora
 
 PROMPTS = [random_prompt(length) for length in (29, 1, 7)]
 FAMILIES = [
-    pytest.param(name, marks=() if name in ("t5", "bart", "t5gemma") else pytest.mark.long)
-    for name in ENCODER_DECODERS
+    pytest.param(name, marks=() if name == "t5" else pytest.mark.long) for name in ENCODER_DECODERS
 ]
 
 ask_to_end = functools.partial(ask, stop_token_ids=(EOS,))
@@ -76,6 +75,7 @@ RULES = {
 """For each setting of generation_config, a value that changes the output `plain`."""
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rule", RULES)
 async def test_generation_config_applies_as_in_generate(load, tmp_path, rule):
     prompt = [*range(0, 248, 4), 187, 197]
@@ -165,6 +165,7 @@ async def test_lora_applies_to_both_halves(load, t5, tmp_path):
     assert await asyncio.gather(*both) == expected
 
 
+@pytest.mark.long
 async def test_int8_quantizes_both_halves(load, bart):
     engine = await load(bart, quantization="int8")
     modules = engine.stepper.runner.model.named_modules()

@@ -110,6 +110,7 @@ async def test_tokenizers_written_in_python_give_generates_words(tmp_path, famil
     assert [text.strip() for text in texts] == expected_texts(folder, PROMPTS, 60, **settings)
 
 
+@pytest.mark.long
 async def test_an_unknown_language_is_refused(t5):
     with pytest.raises(LoadError, match="'fra_Latn', which is not a special token"):
         async with serve(t5, engine_args=ON_CPU | {"forced_bos_token": "fra_Latn"}):
@@ -133,6 +134,7 @@ async def test_a_chat_ends_in_one_eos(t5, template, expected):
         assert last.prompt_token_ids == model.tokenizer.hf.encode(expected)
 
 
+@pytest.mark.long
 async def test_a_forced_end_is_reported_as_the_limit(tmp_path):
     folder = build_encoder_decoder(tmp_path, "bart", forced_bos_token_id=BOS)
     async with serve(folder, engine_args=ON_CPU) as model:
@@ -141,6 +143,7 @@ async def test_a_forced_end_is_reported_as_the_limit(tmp_path):
     assert (last.finish_reason, last.matched_stop, last.num_tokens) == ("length", None, 6)
 
 
+@pytest.mark.long
 async def test_sampling_defaults_false_leaves_only_the_first_tokens(tmp_path):
     folder = build_encoder_decoder(
         tmp_path, "bart", forced_bos_token_id=BOS, no_repeat_ngram_size=1

@@ -4,12 +4,25 @@ from types import SimpleNamespace
 
 import pytest
 
+from enginebay.backends import start_engine
+from enginebay.common.chat.messages import Chat, Message
+from enginebay.common.config.resolve import resolve
+from enginebay.common.config.schema import ModelSpec
 from enginebay.common.parsing import REASONING_FORMATS
 from enginebay.common.parsing.answer_start import AnswerStart
 from enginebay.common.parsing.response_template import ResponseAnswerStart
+from enginebay.common.pipeline.codec import Codec
+from enginebay.common.pipeline.model import Model
+from enginebay.common.pipeline.request import Request
 from enginebay.common.text.stop import AnswerStopMatcher
+from tests.harness import script
 
 ANALYSIS = "<|channel|>analysis<|message|>END<|end|><|start|>assistant<|channel|>final<|message|>"
+FIELDS = {
+    "thinking": {"open": "<hm>", "close": "</hm>"},
+    "tool_calls": {"open": "<act>", "close": "</act>", "content": "json"},
+    "content": {},
+}
 
 
 @pytest.mark.parametrize(
@@ -48,9 +61,7 @@ def test_where_a_stop_string_fires(name, prompt, stop, kept, dropped):
     ],
 )
 def test_where_it_fires_under_a_response_template(prompt, stop, kept, dropped):
-    fields = {"thinking": {"open": "<hm>", "close": "</hm>"}, "content": {}}
-    fields["tool_calls"] = {"open": "<act>", "close": "</act>", "content": "json"}
-    tokenizer = SimpleNamespace(response_template={"start_anchor": "<bot>", "fields": fields})
+    tokenizer = SimpleNamespace(response_template={"start_anchor": "<bot>", "fields": FIELDS})
     check(lambda: ResponseAnswerStart(tokenizer, f"<bot>{prompt}"), stop, kept, dropped)
 
 
@@ -60,3 +71,17 @@ def check(new_start, stop, kept, dropped):
         text = "".join(stops.feed(chunk) for chunk in chunks if not stops.match)
         assert text + ("" if stops.match else stops.finish()) == kept
         assert stops.match == (stop if dropped else None)
+
+
+@pytest.mark.long
+async def test_a_checkpoints_response_template_reaches_its_stop_strings(tmp_path):
+    from tests.tiny_models import build_text_model, build_tokenizer
+
+    folder = build_text_model(tmp_path)
+    template = {"start_anchor": "assistant\n", "fields": FIELDS}
+    build_tokenizer(response_template=template).save_pretrained(folder)
+    config = resolve(ModelSpec(model=folder, options=("tool_format:hf",)), "scripted")
+    model = Model(config, Codec.load(config), await start_engine(config))
+    chat = Chat([Message("user", script("<hm>END</hm>Blue. END more"))])
+    outputs = [output async for output in model.generate(Request(prompt=chat, stop=["END"]))]
+    assert "".join(output.text for output in outputs) == "<hm>END</hm>Blue. "
