@@ -6,18 +6,17 @@ and taken apart in `.enginebay/work/`, so they appear and vanish whole. The fold
 record: a run that was cut short at any step can be repeated or undone.
 """
 
-import contextlib
 import json
 import logging
 import os
 import secrets
 import shlex
-import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import LoadError
+from . import moved_backend
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +25,6 @@ MARKER = "enginebay.json"
 RUN_FILE = "run.sh"
 BACKENDS_VARIABLE = "ENGINEBAY_BACKENDS_DIR"
 STORE = ".enginebay"
-VENV_CONFIG = "venv/pyvenv.cfg"
-SAVED_VENV_CONFIG = "venv/pyvenv.cfg.enginebay"
 
 
 class BackendsDir:
@@ -119,7 +116,7 @@ class BackendsDir:
                 if not _vacate(self.path / entry.name):
                     kept.append(entry)
                 else:
-                    _restore_venv_config(entry)
+                    moved_backend.revert(entry)
                     restored.append(entry.rename(self.path / entry.name))
             _remove_if_empty(generation)
         _remove_if_empty(self._aside)
@@ -165,24 +162,6 @@ def find_backends_dir() -> Path | None:
 
 def is_set_aside(entry: Path) -> bool:
     return entry.parent.parent.match(f"{STORE}/aside")
-
-
-def save_venv_config(entry: Path) -> None:
-    """A stock run.sh writes its present path into its pyvenv.cfg, so keep that for `restore`."""
-    if is_set_aside(entry):
-        # The first copy stands. With no venv or no right to write, run.sh changes nothing either.
-        with contextlib.suppress(OSError):
-            draft = entry / f"{SAVED_VENV_CONFIG}.{os.getpid()}"
-            shutil.copy2(entry / VENV_CONFIG, draft)
-            try:
-                os.link(draft, entry / SAVED_VENV_CONFIG)
-            finally:
-                draft.unlink()
-
-
-def _restore_venv_config(entry: Path) -> None:
-    if (saved := entry / SAVED_VENV_CONFIG).is_file():
-        saved.replace(entry / VENV_CONFIG)
 
 
 def _is_others_backend(entry: Path) -> bool:

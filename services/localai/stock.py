@@ -17,7 +17,8 @@ from ...common.grpc_auth import TOKEN_VARIABLE
 from ..grpc.relay import relay
 from ..grpc.rpc import Stub
 from . import backend_pb2 as pb
-from .backends_dir import BACKENDS_VARIABLE, RUN_FILE, is_set_aside, save_venv_config
+from . import moved_backend
+from .backends_dir import BACKENDS_VARIABLE, RUN_FILE, is_set_aside
 from .client import CHANNEL_OPTIONS, SERVICE, free_address
 
 START_SECONDS = 180.0
@@ -41,6 +42,8 @@ class StockBackend:
         self._name = f"the stock backend {folder.name}"
         self._last_line = ""
         self._is_closed = False
+        if is_set_aside(folder):
+            moved_backend.prepare(folder)
         address = free_address()
         # As LocalAI starts it, but without its chmod, which --undo would have to take back.
         shell = [] if os.access(folder / RUN_FILE, os.X_OK) else ["bash"]
@@ -49,7 +52,6 @@ class StockBackend:
         self._copier = threading.Thread(target=self._copy_stderr, args=[reader], daemon=True)
         self._copier.start()
         try:
-            save_venv_config(folder)
             self._group = ProcessGroup(
                 argv, cwd=folder, env=_environment(folder, token), stderr=writer
             )

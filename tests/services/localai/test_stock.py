@@ -21,9 +21,10 @@ from tests.harness import RUN_SH, Code, Server, chat, refused, script, wait_unti
 
 MUSIC = "MusicgenForConditionalGeneration"
 TOKEN = "sesame"
-# Like a stock run.sh, it notes its present path in its venv, and imports a module of its own.
+# Like a stock run.sh, it looks for its helpers, notes its path in its venv, and imports a module.
 STOCK_RUN_SH = f"""#!/bin/bash
 cd $(dirname $0)
+[ -d common ] || [ -d ../common ] || exit 1
 echo "home = $PWD/python" > venv/pyvenv.cfg
 exec {shlex.quote(sys.executable)} -c 'import stand_in; stand_in.main()' "$@"
 """
@@ -45,6 +46,7 @@ class Site:
         (build / "run.sh").write_text(STOCK_RUN_SH)
         (build / "run.sh").chmod(0o755)
         (build / "metadata.json").write_text(json.dumps({"alias": "transformers"}))
+        (self.backends / "common").mkdir()
         meta.mkdir()
         fields = {"name": "transformers", "meta_backend_for": build.name}
         (meta / "metadata.json").write_text(json.dumps(fields))
