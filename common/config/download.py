@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import logging
+import os
 import tempfile
 import time
 from collections.abc import Generator, Sequence
@@ -17,7 +18,13 @@ from huggingface_hub import (
     get_session,
     snapshot_download,  # pyright: ignore[reportUnknownVariableType]
 )
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from tqdm.auto import tqdm
 
 from ..errors import HubUnavailable, LoadError
@@ -50,6 +57,19 @@ def leave_cache_alone(scratch_dir: Path) -> Generator[None]:
         yield
     finally:
         _scratch_dir = None
+
+
+def go_offline() -> None:
+    """Stop every library in this process, and in its children, from fetching anything."""
+    constants.HF_HUB_OFFLINE = True
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def is_for_want_of_hub(error: BaseException | None) -> bool:
+    """Whether an engine failed only because a file that it wanted is not in the hub's cache."""
+    if error is None or isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled):
+        return error is not None
+    return is_for_want_of_hub(error.__cause__ or error.__context__)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from ...common.config.download import go_offline, leave_cache_alone
 from .arguments import current_engine
 from .diagnosis import Case, Diagnosis, Examination, Verdict
 from .installs import Install
@@ -22,19 +23,17 @@ NUM_FETCHERS = 8
 
 def diagnose() -> None:
     """Check the models listed on standard input. For Enginebay's own use."""
-    from ...common.config.download import leave_cache_alone
-
     cases = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Case])
     results = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Engines print.
     examinations = [Examination(case, current_engine()) for case in cases]
     with tempfile.TemporaryDirectory(prefix="enginebay-") as scratch:
         os.environ["HF_MODULES_CACHE"] = os.path.join(scratch, "modules")
-        with leave_cache_alone(Path(scratch)):
-            with ThreadPoolExecutor(NUM_FETCHERS) as fetchers:
-                list(fetchers.map(Examination.resolve, examinations))
-            for examination in examinations:
-                results.write(msgspec.json.encode(examination.finish()) + b"\n")
+        with leave_cache_alone(Path(scratch)), ThreadPoolExecutor(NUM_FETCHERS) as fetchers:
+            list(fetchers.map(Examination.resolve, examinations))
+        go_offline()  # An engine would fetch what its own arguments name, weights and all.
+        for examination in examinations:
+            results.write(msgspec.json.encode(examination.finish()) + b"\n")
 
 
 def diagnose_in(install: Install, cases: Sequence[Case]) -> list[Diagnosis]:

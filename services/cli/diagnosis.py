@@ -20,6 +20,7 @@ from ...backends import SCRIPTED
 from ...backends.shared.edited_checkpoint import stage_checkpoint
 from ...backends.shared.versions import describe_mismatch
 from ...common.config.checkpoint import read_object
+from ...common.config.download import explain_offline, is_for_want_of_hub
 from ...common.config.resolve import resolve_settings
 from ...common.config.schema import ModelConfig, ModelSpec
 from ...common.errors import EnginebayError, HubUnavailable, LoadError, NotServed
@@ -70,7 +71,6 @@ class Examination:
         self._case, self._engine = case, engine
         self._diagnosis = Diagnosis()
         self._config: ModelConfig | None = None
-        self._is_downloaded = True
 
     def resolve(self) -> None:
         with self._step():
@@ -79,7 +79,7 @@ class Examination:
                 if awaits_files:
                     raise HubUnavailable("LocalAI has yet to fetch its download_files")
                 self._config = read_config(spec, self._engine, weights=False)
-                self._is_downloaded = Path(spec.model_file).is_dir()
+                self._check_weights(self._config, is_local=Path(spec.model_file).is_dir())
             except HubUnavailable as error:
                 self._diagnosis.conclude(Verdict.UNCHECKED, f"{error}; only its YAML was checked")
                 self._config = resolve_settings(spec, self._engine)
@@ -117,8 +117,6 @@ class Examination:
         checks.check_arguments(bare)
         if not has_files:
             return
-        with self._step():
-            self._check_weights(config)
         with tempfile.TemporaryDirectory() as scratch_dir:
             checks.check_model(stage_checkpoint(replace(bare, scratch_dir=scratch_dir)))
         if self._engine == "transformers" and config.checkpoint.task == "generate":
@@ -126,16 +124,14 @@ class Examination:
 
             self._diagnosis.facts.append(("path", expected_path(config)))
 
-    def _check_weights(self, config: ModelConfig) -> None:
+    def _check_weights(self, config: ModelConfig, is_local: bool) -> None:
+        """A hub model's weights are fetched at the load; a folder's must be there already."""
         folder = Path(config.checkpoint.path)
-        if config.settings.load_format not in (None, "auto", "safetensors"):
+        is_usual = config.settings.load_format in (None, "auto", "safetensors")
+        if self._engine == SCRIPTED or not is_usual or not (lack := _missing_weights(folder)):
             return
-        if (lack := _missing_weights(folder)) is None:
-            return
-        if self._is_downloaded:
+        if is_local:
             raise LoadError(f"{folder} has no {lack}; download the model again")
-        from ...common.config.download import explain_offline
-
         if cause := explain_offline():
             self._diagnosis.conclude(Verdict.UNCHECKED, f"it has to download weights, but {cause}")
         else:
@@ -162,10 +158,13 @@ class Examination:
             yield
         except NotServed as error:
             self._hand_over(error.reason)
-        except EnginebayError as error:
-            self._diagnosis.conclude(Verdict.WILL_FAIL, str(error))
         except Exception as error:  # Engines and tokenizers raise what they like, as at a load.
-            self._diagnosis.conclude(Verdict.WILL_FAIL, f"{type(error).__name__}: {error}")
+            if is_for_want_of_hub(error) and self._config is not None:
+                reason = "it names a second hub repository, such as a draft, that is not downloaded"
+                self._diagnosis.conclude(Verdict.UNCHECKED, reason)
+            else:
+                kind = "" if isinstance(error, EnginebayError) else f"{type(error).__name__}: "
+                self._diagnosis.conclude(Verdict.WILL_FAIL, f"{kind}{error}")
         finally:
             logger.removeHandler(collector)
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,7 @@ FIELDS = {
     for field in ModelOptions.DESCRIPTOR.fields
     if (row := OPTION_TABLE[field.name]).key and field.type in SCALAR_READERS
 }
+HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/?")
 # What LocalAI sends where the file is silent, if a zero in its place would mean something.
 LOCALAI_DEFAULTS = {"NBatch": 512, "NGPULayers": 99999999, "MMap": True, "FlashAttention": "auto"}
 # LocalAI sends these with each request. Over HTTP they apply where the request is silent.
@@ -195,6 +197,8 @@ class Definition:
 
 def _place_files(options: ModelOptions, values: dict[str, Value]) -> None:
     """Set the paths as LocalAI does. It keeps a hub model that it fetched as an artifact."""
+    if found := HUB_PAGE.fullmatch(options.Model):
+        options.Model = found[1]
     model_file = options.Model
     for artifact in values["artifacts"].items()[:1] if "artifacts" in values else ():
         if repo := _lookup(artifact, "source", "repo"):
