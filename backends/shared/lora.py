@@ -66,7 +66,7 @@ def stage_loras(
 
 def read_factors(adapter: LoraAdapter) -> Factors:
     """The adapter's matrices, with its own scaling and the user's folded into B."""
-    peft = _read_config(adapter)
+    peft = read_peft_config(adapter)
     halves: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, tensor in _read_tensors(adapter).items():
         if not (match := FACTOR_KEY.fullmatch(key)) or tensor.ndim != 2:
@@ -85,7 +85,7 @@ def read_factors(adapter: LoraAdapter) -> Factors:
     return factors
 
 
-def _read_config(adapter: LoraAdapter) -> dict[str, Any]:
+def read_peft_config(adapter: LoraAdapter) -> dict[str, Any]:
     peft = read_json(Path(adapter.path, "adapter_config.json"))
     if not isinstance(peft, dict) or peft.get("peft_type") != "LORA":
         raise LoadError(

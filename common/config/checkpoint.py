@@ -1,12 +1,15 @@
 """Reads what a checkpoint's JSON files say about it, without loading the model."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from ..errors import LoadError, NotServed
 from ..json_types import is_dict
 from .schema import Checkpoint, Pooling, PoolingMode, Task, merge_text_config
+
+log = logging.getLogger(__name__)
 
 # Tried in order, as a part of LocalAI's `type:` and then of the checkpoint's architecture.
 TASKS_BY_CLASS: dict[str, Task] = {
@@ -90,7 +93,7 @@ def read_checkpoint(folder: Path, model_type: str = "", task: Task | None = None
         inferred = "rerank" if pipeline.get("model_type") == "CrossEncoder" else "embed"
     else:
         inferred = _task_of_architecture(architecture, config.get("auto_map") or {})
-    task = task or TASKS_BY_TYPE.get(model_type) or _task_of_class(model_type) or inferred
+    task = task or _task_of_type(model_type) or inferred
     encoder = read_object(folder / "sentence_bert_config.json")
     if task != "generate" and "message" in (encoder.get("modality_config") or {}):
         raise NotServed(
@@ -148,6 +151,13 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
     return config.get(key) or {}
+
+
+def _task_of_type(model_type: str) -> Task | None:
+    task = TASKS_BY_TYPE.get(model_type) or _task_of_class(model_type)
+    if model_type and not task:
+        log.warning("ignoring type %r, which names no task; the checkpoint decides", model_type)
+    return task
 
 
 def _task_of_class(name: str) -> Task | None:

@@ -32,6 +32,9 @@ def fit_to_engine(settings: Settings, engine: str, models_dir: str, *, weights: 
             settings = replace(settings, **{name: None})
     cache_type = _choose_cache_type(settings, engine, entry)
     draft = settings.draft_model and _locate_draft(settings.draft_model, models_dir, weights)
+    if draft:
+        # Refusing min_p would refuse every request: LocalAI sends one unasked for many families.
+        log.warning("draft_model turns min_p off, since %s cannot speculate with it", engine)
     return replace(settings, cache_type_k=cache_type, cache_type_v=cache_type, draft_model=draft)
 
 

@@ -187,6 +187,8 @@ class Planner:
         sampling = normalize(
             request.sampling, vocab_size=self._info.vocab_size, drop_seed=options.drop_seeds
         )
+        if self._config.settings.draft_model:  # The load has warned of this.
+            sampling = replace(sampling, min_p=0.0)
         self.validator.check_features(sampling)
         asked = sampling.max_tokens or options.max_new_tokens
         max_tokens = output_limit(asked, length, self._info)

@@ -117,6 +117,10 @@ class Examination:
         checks.check_arguments(bare)
         if not has_files:
             return
+        for adapter in config.adapters:
+            from ...backends.shared.lora import read_peft_config
+
+            read_peft_config(adapter)
         with tempfile.TemporaryDirectory() as scratch_dir:
             checks.check_model(stage_checkpoint(replace(bare, scratch_dir=scratch_dir)))
         if self._engine == "transformers" and config.checkpoint.task == "generate":

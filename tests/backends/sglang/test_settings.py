@@ -47,6 +47,11 @@ def config(task="generate", *, model_type="bert", pooling=MEAN, **settings):
         ({"data_parallel_size": 2}, {"dp_size": 2}),
         ({"quantization": "fp8"}, {"quantization": "fp8"}),
         ({"load_format": "dummy"}, {"load_format": "dummy"}),
+        ({"cache_type_k": "fp8_e4m3"}, {"kv_cache_dtype": "fp8_e4m3"}),
+        (
+            {"draft_model": "/small"},
+            {"speculative_draft_model_path": "/small", "speculative_algorithm": "STANDALONE"},
+        ),
         ({"trust_remote_code": True}, {"trust_remote_code": True}),
         ({"disable_log_stats": False}, {"log_level": "info"}),
         (

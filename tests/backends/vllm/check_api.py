@@ -121,6 +121,18 @@ def test_a_bad_argument_is_named(engine_args, words):
         arguments(**engine_args)
 
 
+def test_localais_draft_model_and_cache_type_are_translated():
+    draft = fetch(SMOLLM)
+    args = arguments(draft_model=draft, cache_type_k="q8_0", cache_type_v="q8_0")
+    assert args.speculative_config == {"model": draft, "num_speculative_tokens": 3}
+    assert args.kv_cache_dtype == "fp8"
+    own = {"num_speculative_tokens": 5}
+    args = arguments(draft_model=draft, speculative_config=own)
+    assert args.speculative_config == own | {"model": draft}
+    own["method"] = "ngram"
+    assert arguments(draft_model=draft, speculative_config=own).speculative_config == own
+
+
 @pytest.mark.parametrize("key", ["quantization", "load_format"])
 def test_bitsandbytes_names_its_plugin(key):
     if importlib.util.find_spec("vllm_bnb_plugin"):

@@ -115,3 +115,17 @@ def test_a_gguf_file_fails_at_once(tmp_path):
     (tmp_path / "model.gguf").touch()
     with pytest.raises(LoadError, match="llama-cpp"):
         resolve(ModelSpec(model="model.gguf", model_file=str(tmp_path / "model.gguf")), "vllm")
+
+
+@pytest.mark.parametrize(
+    ("fields", "warning"),
+    [
+        ({"Type": "Nonsense"}, "ignoring type 'Nonsense'"),
+        ({"ContextSize": 9000}, "context_size is cut from 9000"),
+        ({"RopeFreqBase": 5e5}, "ignoring rope_freq_base"),
+        ({"MainGPU": "1"}, "ignoring main_gpu"),
+    ],
+)
+def test_a_field_that_does_not_fit_the_model_or_engine_warns(configure, caplog, fields, warning):
+    configure(**fields)
+    assert warning in caplog.text

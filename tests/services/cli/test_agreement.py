@@ -25,6 +25,7 @@ MODELS = {
     "awq": ("llama", "quantization: awq", False),
     "xpu": ("llama", "quantization: xpu_4bit", False),
     "argument": ("llama", "engine_args: {blok_size: 32}", False),
+    "adapter": ("llama", "lora_adapter: llama", False),
     "vision": ("vit", "", False),
     "speech": ("whisper", "", False),
     "weightless": ("weightless", "", False),

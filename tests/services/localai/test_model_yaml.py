@@ -1,4 +1,5 @@
 import codecs
+import textwrap
 
 import pytest
 from msgspec.structs import replace
@@ -151,6 +152,19 @@ def test_scalars_mean_what_they_mean_to_go(read):
     assert (spec.name, spec.fields) == ("007", {"main_gpu": "1"})
     expected = ["no", 10**9, "1:30", "2025-01-01", "8", 0.001, False, None]
     assert repr(list(spec.engine_args.values())) == repr(expected)
+
+
+def test_a_gallery_entry_reads_as_the_model_inside_it(read):
+    entry = "name: outer\nconfig_file: |\n" + textwrap.indent(SAMPLE, "  ")
+    assert read(entry) == read(SAMPLE)
+    with pytest.raises(LoadError, match="line 7: context_size"):
+        read(entry.replace("8192", "many"))
+
+
+def test_a_fetched_artifact_is_where_localai_keeps_it(read, tmp_path):
+    spec = read("artifacts: [{source: {repo: org/m}, resolved: {cache_key: abc}}]")
+    assert spec.model == "org/m"
+    assert spec.model_file == f"{tmp_path}/.artifacts/huggingface/abc/snapshot"
 
 
 def test_a_backend_name_can_set_the_type(read):

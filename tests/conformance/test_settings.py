@@ -1,4 +1,4 @@
-"""LocalAI's RoPE fields give the logprobs of transformers' model with that RoPE."""
+"""Settings of LocalAI's that each engine gets in its own terms."""
 
 import math
 
@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from enginebay.services.localai import backend_pb2 as pb
 from tests.checkpoints import SMOLLM, fetch
+from tests.harness import raw
 
 PROMPT = "The first five prime numbers, in order from the smallest to the largest, are"
 ANSWER = " two, three, five, seven and eleven."
@@ -43,3 +44,14 @@ def test_rope_fields_reach_the_model(load, fields, rope):
     (score,) = server.call("Score", pb.ScoreRequest(prompt=PROMPT, candidates=[ANSWER])).candidates
     assert score.log_prob == pytest.approx(expected_logprob(rope), abs=0.02)
     assert abs(score.log_prob - expected_logprob({"rope_type": "default"})) > 0.2
+
+
+@pytest.mark.slow
+def test_a_draft_model_changes_no_answer_and_survives_localais_min_p(load, engine):
+    if engine == "sglang":
+        pytest.skip("speculation needs SGLang's compiled kernels")
+    request = raw(PROMPT, Tokens=8, Temperature=0.7, TopK=1, MinP=0.01)
+    expected = load(SMOLLM, MaxModelLen=512).predict(request).message
+    server = load(SMOLLM, MaxModelLen=512, DraftModel=fetch(SMOLLM))
+    assert server.predict(request).message == expected
+    assert "draft_model" in server.log
