@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ....common.cache import cache_key, read_entry, write_entry
-from ....common.config.schema import ModelConfig
+from ....common.config.schema import ModelConfig, Settings
 from ....common.errors import LoadError
 from ..kernels.cpu.abi import PAGE, Format
 from ..kernels.cpu.decoder import Blueprint, Decoder, Weights, layer_bytes_per_token
@@ -21,7 +21,7 @@ from .capacity import Capacity, Footprint, host_budget, plan_capacity
 from .conversion import convert_weights
 from .cores import count_threads
 from .families import FAMILIES
-from .weights import arrange_weights, map_tensors, weight_files
+from .weights import arrange_weights, find_embedding, map_tensors, weight_files
 
 log = logging.getLogger(__name__)
 
@@ -83,24 +83,18 @@ def load_compiled(config: ModelConfig, arguments: Arguments) -> tuple[CompiledRu
     folder, settings = Path(config.checkpoint.path), config.settings
     hf_config = config.checkpoint.hf_config
     kernels = Kernels(choose_variant(arguments), count_threads(settings.threads))
-    # What is cached also depends on our own code, which changes between versions of a checkout.
-    inputs = [*weight_files(folder), library_path(kernels.variant)]
-    inputs += Path(__file__).parent.glob("*.py")
+    inputs = [*weight_files(folder), *_own_code(kernels)]
     blueprint = _find_blueprint(folder, kernels, cache_key("blueprint", inputs, hf_config))
     family = FAMILIES[hf_config["model_type"]]
     weights = arrange_weights(map_tensors(folder), family, blueprint)
 
     stored = {group[0].format for group in weights.projections}
     dtype = settings.dtype or DTYPE_NAMES[min(stored)]
-    format = QUANTIZED_FORMATS.get(settings.quantization or "")
-    if format is None and stored == {Format.F32}:
-        format = HALF_FORMATS.get(dtype)
-    if format is not None:
+    if (format := _target_format(settings, stored)) is not None:
         key = cache_key("weights", inputs, hf_config, format.name)
         weights = convert_weights(kernels, blueprint, weights, format, key)
         # A new mapping for the embeddings, so that the pages read for converting are let go.
-        embedding = arrange_weights(map_tensors(folder), family, blueprint).embedding
-        weights = replace(weights, embedding=embedding)
+        weights = replace(weights, embedding=find_embedding(map_tensors(folder), family))
     if settings.dtype == "bfloat16" and kernels.variant == "avx512_bf16":
         weights = _with_bf16_dot(weights)
 
@@ -130,6 +124,20 @@ def load_compiled(config: ModelConfig, arguments: Arguments) -> tuple[CompiledRu
         *(settings.quantization or DTYPE_NAMES[format or min(stored)], DTYPE_NAMES[cache_format]),
     )
     return CompiledRunner(decoder, dtype), capacity
+
+
+def _own_code(kernels: Kernels) -> list[Path]:
+    """What is cached also depends on these files, which change between versions of a checkout."""
+    engine = Path(__file__).parent.parent
+    sources = [*engine.glob("load/*.py"), *engine.glob("kernels/cpu/*.py")]
+    return [library_path(kernels.variant), *sources]
+
+
+def _target_format(settings: Settings, stored: set[Format]) -> Format | None:
+    """The format to convert the weights to, or None to compute with them as they are stored."""
+    if settings.quantization:
+        return QUANTIZED_FORMATS[settings.quantization]
+    return HALF_FORMATS.get(settings.dtype or "") if stored == {Format.F32} else None
 
 
 def _footprint(blueprint: Blueprint, cache_format: Format) -> Footprint:

@@ -52,7 +52,7 @@ def map_tensors(folder: Path) -> dict[str, Array]:
 def arrange_weights(tensors: dict[str, Array], family: Family, blueprint: Blueprint) -> Weights:
     """Every shape is checked here, since the kernels trust them."""
     reader, dim = _Reader(tensors, family), blueprint.head_dim
-    embedding = reader.tensor(f"{EMBEDDING}.weight", None, None)
+    embedding = find_embedding(tensors, family)
     vocab_size, size = embedding.shape
     q_size, kv_size = blueprint.num_heads * dim, blueprint.num_kv_heads * dim
     inner = reader.tensor(f"model.layers.0.{family.down}.weight", size, None).shape[1]
@@ -74,6 +74,10 @@ def arrange_weights(tensors: dict[str, Array], family: Family, blueprint: Bluepr
     head = HEAD if f"{HEAD}.weight" in tensors else EMBEDDING
     projections.append(reader.projection("", (head,), [vocab_size], size))
     return Weights(embedding, norms, reader.norm(family.final_norm, size), projections)
+
+
+def find_embedding(tensors: dict[str, Array], family: Family) -> Array:
+    return _Reader(tensors, family).tensor(f"{EMBEDDING}.weight", None, None)
 
 
 class _Reader:

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from enginebay.backends.transformers.kernels.cpu import library
 from enginebay.backends.transformers.load import compiled, cores, examination, families
 from enginebay.backends.transformers.run.compiled import CompiledRunner
+from enginebay.common import cache
 from enginebay.common.errors import EngineError, LoadError
 from tests.backends.transformers.helpers import ask, greedy, random_prompt, reference_model
 from tests.harness import chat, raw, run_server, wait_until
@@ -84,6 +85,14 @@ async def test_by_default_no_logprob_depends_on_the_neighbours(load, tiny, quant
     together = await asyncio.gather(*(ask(engine, each, 24, logprobs=2) for each in prompts))
     for prompt, reply in zip(prompts, together, strict=True):
         assert (await ask(engine, prompt, 24, logprobs=2)).logprobs == reply.logprobs
+
+
+async def test_a_change_to_the_bindings_outdates_the_cache(load, tiny, own_cache, monkeypatch):
+    await load(tiny())
+    stamp = cache._stamp
+    monkeypatch.setattr(cache, "_stamp", lambda path: path.name != "abi.py" and stamp(path))
+    await load(tiny())
+    assert len(list(own_cache.glob("blueprint-*"))) == 2
 
 
 async def test_a_second_load_neither_checks_nor_converts(load, tiny, own_cache, monkeypatch):
