@@ -123,7 +123,8 @@ def _with_context(settings: Settings, context_size: int, checkpoint: Checkpoint)
     """Apply LocalAI's `context_size`, except the default that LocalAI sends when it is unset."""
     if settings.max_model_len or context_size <= 0 or context_size == LOCALAI_DEFAULT_CONTEXT:
         return settings
-    window = checkpoint.window or context_size
+    # An encoder-decoder's engine applies its own limits: T5 can go beyond the window it declares.
+    window = context_size if is_encoder_decoder(checkpoint) else checkpoint.window or context_size
     if context_size > window and checkpoint.task == "generate":
         log.warning("context_size is cut from %d to the model's window, %d", context_size, window)
     return replace(settings, max_model_len=min(context_size, window))

@@ -126,6 +126,9 @@ async def test_the_prompt_and_the_output_each_have_the_whole_window(load, bart):
 
 
 async def test_relative_positions_allow_a_longer_window(load, t5):
+    assert (
+        resolve(ModelSpec(model=t5, context_size=100), "transformers").settings.max_model_len == 100
+    )
     prompt = random_prompt(100)
     reply = await ask_to_end(await load(t5, max_model_len=100), prompt)
     assert reply.token_ids == generated(reference(t5), prompt, 12)
