@@ -210,6 +210,8 @@ def _check_text_side(config: ModelConfig) -> list[tuple[str, str]]:
         return []
     source = "from the chat_template option" if config.options.chat_template else "the model's own"
     template = source if codec.template else "none: raw prompts only"
+    if codec.frames_chats and not config.options.chat_template:
+        template = "none: the messages' texts are joined"
     return [("chat template", template), *(("output", each) for each in codec.formats.reasons)]
 
 

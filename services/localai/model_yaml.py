@@ -108,6 +108,12 @@ FOR_OTHER_BACKENDS = """
     parameters.clip_skip parameters.negative_prompt_scale prompt_cache_path prompt_cache_all
     prompt_cache_ro n_draft step diffusers.enable_parameters tts.voice tts.voice_cloning
 """
+# Of the keys that Enginebay does not read, those whose shape LocalAI insists on.
+LISTS = """
+    stopwords cutstrings trimspace trimsuffix extract_regex known_usecases known_input_modalities
+    known_output_modalities download_files concurrency_groups
+"""
+MAPPINGS = "roles function reasoning chat_template_kwargs feature_flags grpc mcp agent limits"
 RETIRED = {f"template.{kind}": "template.multimodal" for kind in ("image", "video", "audio")}
 KNOWN_KEYS = frozenset(
     [*FIELDS, *SAMPLING, *f"{HARMLESS} {FOR_FRONTEND} {FOR_OTHER_BACKENDS}".split()]
@@ -123,20 +129,23 @@ def read_model_yaml(path: Path, engine: str) -> ModelSpec:
 
 
 def read_only_definition(path: Path) -> "Definition":
-    if (root := read_yaml(path)) is None:
+    if not (definitions := list_definitions(read_yaml(path))):
         raise LoadError(f"{path} is empty; it needs at least `parameters: {{model: ID_OR_DIR}}`")
-    first, *others = list_definitions(root)
+    first, *others = definitions
     if others:
         others[0].root.fail("a second model starts here; one process serves one, so give it a file")
     return first
 
 
-def list_definitions(root: Value) -> list["Definition"]:
+def list_definitions(documents: list[Value]) -> list["Definition"]:
     """A file holds one model, a list of them, or a gallery's entry with the model's YAML inside."""
+    if not documents:
+        return []
+    root, *unread = documents
     if root.is_mapping and (inner := root.mapping().get("config_file")):
-        return [Definition(read_nested_yaml(inner) or root, is_gallery_entry=True)]
+        return [Definition(next(iter(read_nested_yaml(inner)), root), is_gallery_entry=True)]
     items = [item for item in root.items() if not item.is_null] if root.is_list else []
-    return [Definition(item) for item in items or [root]]
+    return [Definition(item, unread=next(iter(unread), None)) for item in items or [root]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +154,8 @@ class Definition:
 
     root: Value
     is_gallery_entry: bool = False
+    unread: Value | None = None
+    """The file's second document, if it has one. LocalAI reads only the first."""
 
     def text(self, key: str) -> str:
         value = self.root.mapping().get(key)
@@ -162,6 +173,8 @@ class Definition:
 
     def read_options(self) -> ModelOptions:
         """What LocalAI sends in LoadModel. Keys that reach no backend warn."""
+        if self.unread:
+            self.unread.fail_unlike_go("a second document starts here; keep one model in each file")
         values = _flatten(self.root)
         fields = LOCALAI_DEFAULTS | {
             field.name: _reader_of(field)(values[key])
@@ -244,6 +257,10 @@ def _flatten(root: Value) -> dict[str, Value]:
 def _warn_of_unused(root: Value, values: dict[str, Value]) -> None:
     path = root.path
     for key, value in values.items():
+        if key in LISTS.split() and not value.is_list:
+            value.warn_of_go("write it as a list, such as [a, b]")
+        if key in MAPPINGS.split() and not value.is_mapping:
+            value.warn_of_go("write it as a mapping, of `key: value` lines")
         if key not in KNOWN_KEYS:
             value.warn(f"ignoring {key!r}, which is not a key of LocalAI's{_hint(key)}")
     if keys := [key for key in values if key in FOR_OTHER_BACKENDS.split()]:

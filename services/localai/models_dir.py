@@ -57,8 +57,7 @@ def list_models(paths: list[Path]) -> list[Listing]:
 
 
 def read_definitions(path: Path) -> list[Definition]:
-    root = read_yaml(path, is_for_localai=True)
-    return list_definitions(root) if root else []
+    return list_definitions(read_yaml(path, is_for_localai=True))
 
 
 def _read_file(path: Path) -> list[Listing]:

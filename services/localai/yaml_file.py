@@ -124,8 +124,11 @@ class Value:
     def integer(self) -> int:
         value = self.number()
         # 8.192 is more likely a thousands separator than a fraction, and 8.000 may be either.
-        if value != int(value) or re.search(r"\.000$", self.text()) or abs(value) >= 2**31:
-            self.fail(f"{self.key} must be a whole number below 2^31, not {self.text()!r}")
+        problem = f"{self.key} must be a whole number below 2^31, not {self.text()!r}"
+        if abs(value) >= 2**31:
+            self.fail(problem)
+        if value != int(value) or re.search(r"\.000$", self.text()):
+            self.fail_unlike_go(problem)  # Go drops the fraction.
         return int(value)
 
     def json(self) -> Any:
@@ -154,8 +157,8 @@ class Value:
         return replace(self, key=key, line=line, node=node, depth=self.depth + 1)
 
 
-def read_yaml(path: Path, *, is_for_localai: bool = False) -> Value | None:
-    """The file's one document, or None if it has nothing but comments."""
+def read_yaml(path: Path, *, is_for_localai: bool = False) -> list[Value]:
+    """The file's documents, of which there are none if it has nothing but comments."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -163,12 +166,12 @@ def read_yaml(path: Path, *, is_for_localai: bool = False) -> Value | None:
     return _parse(data, path, is_for_localai)
 
 
-def read_nested_yaml(value: Value) -> Value | None:
-    """The document in a block of text, with the line numbers that it has in the file."""
+def read_nested_yaml(value: Value) -> list[Value]:
+    """The documents in a block of text, with the line numbers that they have in the file."""
     return _parse(b"\n" * value.line + value.text().encode(), value.path, value.is_for_localai)
 
 
-def _parse(data: bytes, path: Path, is_for_localai: bool) -> Value | None:
+def _parse(data: bytes, path: Path, is_for_localai: bool) -> list[Value]:
     try:
         nodes = [node for node in yaml.compose_all(data, LOADER) if node.tag != NULL]
     except ReaderError as error:
@@ -176,15 +179,10 @@ def _parse(data: bytes, path: Path, is_for_localai: bool) -> Value | None:
         raise LoadError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         raise LoadError(_describe(error, path, data)) from None
-    documents = [
+    return [
         Value(path, "", node.start_mark.line + 1, node, is_for_localai=is_for_localai)
         for node in nodes
     ]
-    for extra in documents[1:2]:
-        extra.fail_unlike_go(
-            "a second document starts here, and is not read; keep one model in each file"
-        )
-    return documents[0] if documents else None
 
 
 def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:
