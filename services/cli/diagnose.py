@@ -3,6 +3,7 @@
 It reads a JSON list of cases, and writes a line of JSON for each as soon as it is checked.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -23,7 +24,7 @@ NUM_FETCHERS = 8
 
 def diagnose() -> None:
     """Check the models listed on standard input. For Enginebay's own use."""
-    cases = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Case])
+    cases = msgspec.convert(json.load(sys.stdin), list[Case])
     results = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Engines print.
     examinations = [Examination(case, current_engine()) for case in cases]
@@ -33,7 +34,7 @@ def diagnose() -> None:
             list(fetchers.map(Examination.resolve, examinations))
         go_offline()  # An engine would fetch what its own arguments name, weights and all.
         for examination in examinations:
-            results.write(msgspec.json.encode(examination.finish()) + b"\n")
+            results.write(_encode(examination.finish()) + b"\n")
 
 
 def diagnose_in(install: Install, cases: Sequence[Case]) -> list[Diagnosis]:
@@ -41,10 +42,10 @@ def diagnose_in(install: Install, cases: Sequence[Case]) -> list[Diagnosis]:
     diagnoses: list[Diagnosis] = []
     num_crashes = 0
     while rest := cases[len(diagnoses) :]:
-        command, request = [*install.command, "diagnose"], msgspec.json.encode(rest)
+        command, request = [*install.command, "diagnose"], _encode(list(rest))
         result = subprocess.run(command, input=request, capture_output=True, env=install.variables)
         lines = [line for line in result.stdout.split(b"\n")[:-1] if line.startswith(b'{"verdict"')]
-        diagnoses += [msgspec.json.decode(line, type=Diagnosis) for line in lines]
+        diagnoses += [msgspec.convert(json.loads(line), Diagnosis) for line in lines]
         if len(lines) < len(rest):
             cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             reason = f"the check on {install.engine} ended with status {result.returncode}: {cause}"
@@ -53,3 +54,8 @@ def diagnose_in(install: Install, cases: Sequence[Case]) -> list[Diagnosis]:
             num_lost = len(rest) if num_crashes > 1 else 1
             diagnoses += [Diagnosis(Verdict.UNCHECKED, [reason]) for _ in range(num_lost)]
     return diagnoses
+
+
+def _encode(value: object) -> bytes:
+    """Unlike msgspec's JSON, the standard library's can carry a file name that is not UTF-8."""
+    return json.dumps(msgspec.to_builtins(value)).encode()

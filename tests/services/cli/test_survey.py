@@ -127,6 +127,6 @@ def test_a_model_that_crashes_the_check_costs_only_its_own_line(tmp_path):
             print('{"verdict": "served"}', flush=True)
     """
     install = Install("vllm", "1.0", tmp_path, (sys.executable, "-c", program))
-    first, bad, last = diagnose_in(install, [Case("good"), Case("bad"), Case("good")])
+    first, bad, last = diagnose_in(install, [Case("good"), Case("bad"), Case("caf\udce9")])
     assert (first.verdict, bad.verdict, last.verdict) == ("served", "unchecked", "served")
     assert "it crashed" in bad.reasons[0]
