@@ -49,7 +49,8 @@ def find_stock_backend(backends_dir: Path | None, engine: str, reason: str) -> P
     if backends_dir is not None and backends_dir / name in BackendsDir(backends_dir).ours():
         # LocalAI would write its meta entry into ours.
         install = f"`enginebay register --undo`, then {install}, then register again"
+    if name != STOCK_ENGINES[0]:
+        install += " (a speech, music or OpenVINO model needs `backend: transformers` instead)"
     raise LoadError(
-        f"{reason}, and found no stock {name} backend of LocalAI's to hand the model to; "
-        f"run {install}"
+        f"{reason}, and LocalAI has no stock {name} backend to hand the model to; run {install}"
     )

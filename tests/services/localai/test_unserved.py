@@ -101,3 +101,10 @@ def test_our_own_package_is_not_a_stock_backend(backends):
     replace_stock(backends)
     with pytest.raises(LoadError, match=r"--undo`, then `local-ai backends install transformers`"):
         find(backends)
+
+
+def test_each_engine_hands_over_to_the_backend_of_its_own_name(backends):
+    vllm = install(backends, "cuda12-vllm", alias="vllm")
+    assert find_stock_backend(backends, "vllm", "It is GGUF") == vllm
+    with pytest.raises(LoadError, match=r"install sglang`.*`backend: transformers`"):
+        find_stock_backend(backends, "sglang", "It is speech")
