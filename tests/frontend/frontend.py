@@ -59,7 +59,7 @@ class Site:
         self.env |= SETTINGS | {"PATH": os.environ["PATH"]}
 
     def register(self, *flags):
-        subprocess.run([RUN_SH, "register", self.backends, *flags], check=True)
+        subprocess.run([RUN_SH, "register", self.backends, "--no-check", *flags], check=True)
 
     def register_scripted(self):
         BackendsDir(self.backends).add("scripted", [RUN_SH, "--engine", "scripted"], ROOT)
