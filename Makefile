@@ -62,7 +62,7 @@ check-vllm: $(DEV) ## Check the adapter against the classes of the pinned offici
 
 check-gpu: $(if $(PYTHON),,$(INSTALLED)) ## Check and time the embedded engine on a GPU (PYTHON=python3 installs nothing)
 	path=$$(mktemp -d) && trap 'rm -r "$$path"' EXIT && ln -s "$$PWD" "$$path/enginebay" && \
-		HF_HUB_OFFLINE=1 PYTHONPATH="$$path:$$PYTHONPATH" $(or $(PYTHON),$(BIN)/python) -m tests.check_gpu
+		HF_HUB_OFFLINE=1 PYTHONPATH="$$path:$$PYTHONPATH" $(or $(PYTHON),$(BIN)/python) -m tests.check_gpu $(ARGS)
 
 lint: $(DEV) ## Run ruff on all code and pyright on the source
 	$(BIN)/ruff check .
