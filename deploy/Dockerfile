@@ -18,7 +18,7 @@ ARG VARIANT
 RUN --mount=type=cache,target=/root/.cache/uv \
     make package ENGINE="$ENGINE" VARIANT="$VARIANT" && rm -r .venvs
 
-# `--build-context packages=dist` takes what `make package` built here instead.
+# `--build-context packages=dist` uses the one package in dist/ instead, and skips the build.
 FROM scratch AS packages
 COPY --from=build /usr/src/enginebay/dist/ /
 
