@@ -14,11 +14,11 @@ from .schema import Settings
 log = logging.getLogger(__name__)
 
 # llama.cpp's names and the engines' spellings, by the names that `EngineEntry.cache_types` uses.
+# q8_0 is not fp8: it rounds differently, and a load with fp8 fails on hardware that lacks it.
 CACHE_TYPES = {
     **dict.fromkeys(("f16", "fp16", "half"), "float16"),
     **dict.fromkeys(("f32", "fp32"), "float32"),
     "bf16": "bfloat16",
-    "q8_0": "fp8",
 }
 
 
@@ -54,7 +54,7 @@ def _choose_cache_type(settings: Settings, engine: str, entry: EngineEntry) -> s
             "ignoring %s: %s keeps its KV cache in the model's dtype, or in %s, not %s",
             *(names, engine, choices, next(iter(given.values()))),
         )
-    elif len(given) == 1 or "q8_0" in given.values():
+    elif len(given) == 1:
         log.warning("%s: %s will keep both keys and values in %s", names, engine, chosen)
     return chosen
 

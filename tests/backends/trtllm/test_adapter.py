@@ -74,8 +74,8 @@ async def test_settings_are_translated(load):
         max_num_seqs=3,
         tp_size=2,
         dtype="bf16",
-        cache_type_k="q8_0",
-        cache_type_v="q8_0",
+        cache_type_k="fp8",
+        cache_type_v="fp8",
         kv_cache_config={"max_tokens": 77},
     )
     args = engine._llm.args

@@ -123,7 +123,7 @@ def test_a_bad_argument_is_named(engine_args, words):
 
 def test_localais_draft_model_and_cache_type_are_translated():
     draft = fetch(SMOLLM)
-    args = arguments(draft_model=draft, cache_type_k="q8_0", cache_type_v="q8_0")
+    args = arguments(draft_model=draft, cache_type_k="fp8", cache_type_v="fp8")
     assert args.speculative_config == {"model": draft, "num_speculative_tokens": 3}
     assert args.kv_cache_dtype == "fp8"
     own = {"num_speculative_tokens": 5}
