@@ -27,9 +27,9 @@ GPU_LIBRARY = re.compile(
 STAND_IN = "libnogpu.so"
 # These are called on a machine with no GPU too: as a library loads, or to ask for the devices.
 RETURNS_ZERO = re.compile(r"__cuda(Register|Unregister).*|_ZN3c104cuda12device_countEv")
-# torch's Python binding stores hooks for NCCL in the variables that these return.
-RETURNS_VARIABLE = re.compile("_ZN4c10d15get_gil_checkerEv")
-# It also makes one of these as a default argument, of which only the type is ever read.
+# torch's Python binding stores a hook for NCCL in the variable that this one returns.
+RETURNS_VARIABLE = "_ZN4c10d15get_gil_checkerEv"
+# The binding also constructs NCCL's options, as a default argument whose type alone is read.
 INERT_CONSTRUCTOR = re.compile(r"_ZN4c10d.*ProcessGroupNCCL7OptionsC[12]Eb")
 # The profiler and the like ask CUDA's C libraries, which answer with a status and never throw.
 RETURNS_ERROR = re.compile(r"cu(da|pti)(?!Get(Error|Result)String)[A-Z].*")
@@ -112,13 +112,14 @@ def _gpu_libraries_of(binary: Path) -> list[str]:
 
 
 def _define(symbol: str, is_function: bool) -> str:
+    """The C definition that stands in for a symbol of a GPU library."""
     if symbol.startswith("_ZTI"):  # pybind11 reads a class's name from its typeinfo, at import.
         return f'const void *{symbol}[] = {{class_type_info + 2, "{symbol[4:]}"}};'
     if not is_function:
         return f"void *{symbol}[64];"
     if RETURNS_ZERO.fullmatch(symbol):
         return f"long {symbol}(void) {{ return 0; }}"
-    if RETURNS_VARIABLE.fullmatch(symbol):
+    if symbol == RETURNS_VARIABLE:
         return f"void *{symbol}(void) {{ static void *variable[64]; return variable; }}"
     if INERT_CONSTRUCTOR.fullmatch(symbol):
         return f"void {symbol}(const void **self) {{ self[0] = inert_vtable + 2; self[1] = 0; }}"
