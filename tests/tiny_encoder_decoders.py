@@ -28,12 +28,25 @@ ENCODER_DECODERS = {
     "t5": T5,
     "mt5": T5,
     "umt5": T5,
+    "longt5": T5,
+    "switch_transformers": T5
+    | {"num_decoder_layers": 2, "num_experts": 2}
+    | {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
     "bart": BART | FORCED_END,
+    "plbart": BART | FORCED_END,
+    "led": BART
+    | {"attention_window": 8}
+    | {"max_encoder_position_embeddings": 64, "max_decoder_position_embeddings": 64},
     "mbart": BART | FORCED_END,
     "marian": BART | FORCED_END | {"decoder_start_token_id": PAD},
     "pegasus": BART | FORCED_END | {"decoder_start_token_id": PAD, "init_std": 0.5},
+    "pegasus_x": BART | FORCED_END | {"block_size": 8, "num_global_tokens": 4, "init_std": 0.5},
     "m2m_100": BART | {"init_std": 0.5, "max_position_embeddings": 512},
     "blenderbot": BART | FORCED_END,
+    "blenderbot-small": BART | FORCED_END,
+    "fsmt": BART
+    | FORCED_END
+    | {"src_vocab_size": VOCAB_SIZE, "tgt_vocab_size": VOCAB_SIZE, "max_position_embeddings": 512},
     "t5gemma": TOKENS
     | {"encoder": GEMMA, "decoder": GEMMA, "bos_token_id": BOS, "tie_word_embeddings": False},
     "encoder-decoder": TOKENS

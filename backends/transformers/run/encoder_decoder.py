@@ -34,12 +34,19 @@ class EncoderDecoderRunner(TorchRunner):
         sequence = chunk.sequence
         decoder_ids = sequence.token_ids[max(chunk.start, sequence.num_encoder_tokens) : chunk.end]
         with self.adapters.applied(chunks):
-            kwargs = sequence.model_kwargs or self._first_kwargs(sequence)
-            output = self.model(decoder_input_ids=self._batch_of(decoder_ids), **kwargs)
+            # A preempted sequence rereads its output token by token, as it wrote it. Given a
+            # cache, some decoders (FSMT's) mask nothing, and would let a token see later ones.
+            for token_id in decoder_ids[:-1]:
+                self._decode(sequence, token_id)
+            return [self._decode(sequence, decoder_ids[-1])]
+
+    def _decode(self, sequence: Sequence, token_id: int) -> Tensor:
+        kwargs = sequence.model_kwargs or self._first_kwargs(sequence)
+        output = self.model(decoder_input_ids=self._batch_of([token_id]), **kwargs)
         sequence.model_kwargs = kwargs | {
             name: output[name] for name in private.CACHE_NAMES if name in output
         }
-        return [output.logits[0, -chunk.num_outputs :]]
+        return output.logits[0]
 
     def _first_kwargs(self, sequence: Sequence) -> dict[str, Any]:
         prompt = sequence.token_ids[: sequence.num_encoder_tokens]
