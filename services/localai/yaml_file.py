@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 MAX_DEPTH = 64
+MAX_VALUES = 100_000
 TRUTH = BOOLEANS | {"y": True, "n": False}
 TRUTH_IN_GO = re.compile(r"true|True|TRUE|false|False|FALSE")
 OLD_TRUTH_IN_GO = re.compile(r"[yYnN]|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
@@ -152,7 +153,7 @@ class Value:
 
     def _child(self, node: yaml.Node, key: str, at: yaml.Node | None = None) -> "Value":
         if self.depth == MAX_DEPTH:
-            self.fail(f"this is nested over {MAX_DEPTH} levels deep; does an alias hold itself?")
+            self.fail(f"this is nested over {MAX_DEPTH} levels deep; flatten it")
         line = (at or node).start_mark.line + 1
         return replace(self, key=key, line=line, node=node, depth=self.depth + 1)
 
@@ -179,10 +180,26 @@ def _parse(data: bytes, path: Path, is_for_localai: bool) -> list[Value]:
         raise LoadError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         raise LoadError(_describe(error, path, data)) from None
+    _check_size(nodes, path)
     return [
         Value(path, "", node.start_mark.line + 1, node, is_for_localai=is_for_localai)
         for node in nodes
     ]
+
+
+def _check_size(documents: list[yaml.Node], path: Path) -> None:
+    """An alias counts each time that it is used, since a few lines of them can spell billions."""
+    seen = list(documents)
+    for node in seen:
+        if isinstance(node, yaml.MappingNode):
+            seen += (value for _, value in node.value)
+        elif isinstance(node, yaml.SequenceNode):
+            seen += node.value
+        if len(seen) > MAX_VALUES:
+            raise LoadError(
+                f"{path}, line {node.start_mark.line + 1}: the file has over {MAX_VALUES:,} "
+                "values; split it, or look for an alias that holds itself or repeats other aliases"
+            )
 
 
 def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:

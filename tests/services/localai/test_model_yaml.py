@@ -103,6 +103,12 @@ def test_what_only_localai_refuses_reads_the_same_with_a_warning(read, caplog, o
     assert f"line {line}: LocalAI itself refuses" in warning
 
 
+def doubling(pair):
+    """One line of engine_args in which each value holds the one before it twice."""
+    values = "".join(f", a{n + 1}: &a{n + 1} {pair % (n, n)}" for n in range(40))
+    return f"engine_args: {{a0: &a0 {{x: 1}}{values}}}"
+
+
 WRONG = {
     "tab-indent": (SAMPLE.replace("  model", "\tmodel"), 4, "tabs"),
     "no-break-space": (SAMPLE.replace("  image", "\xa0\xa0image"), 9, "U+00A0"),
@@ -125,7 +131,10 @@ WRONG = {
     "dotted-key": ("parameters.model: m", 1, "nest"),
     "two-documents": (f"{MINIMAL}---\n{MINIMAL}", 3, "one model"),
     "two-models": (f"- {MINIMAL}- {MINIMAL}", 2, "second model"),
-    "alias-loop": (MINIMAL + "engine_args: &a {b: *a}", 2, "nested"),
+    "alias-loop": (MINIMAL + "engine_args: &a {b: *a}", 2, "holds itself"),
+    "aliases-of-aliases": (MINIMAL + doubling("[*a%d, *a%d]"), 2, "100,000"),
+    "merges-of-merges": (MINIMAL + doubling("{<<: [*a%d, *a%d]}"), 2, "100,000"),
+    "too-deep": (MINIMAL + "engine_args: {a: " + "[" * 70 + "]" * 70 + "}", 2, "nested"),
     "prose": ("hello", 1, "mapping"),
 }
 
