@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ os.environ["ENGINEBAY_CACHE_DIR"] = str(
     Path(__file__).parent.parent / ".pytest_cache" / "enginebay"
 )
 os.environ["ENGINEBAY_CACHE_BYTES"] = str(1 << 30)
+# A shell's background job ignores SIGINT, and so would each process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 with contextlib.suppress(ImportError):  # vLLM's environment runs some tests, and lacks it.
     from hypothesis import HealthCheck, settings
