@@ -5,7 +5,6 @@ import contextlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,10 +22,11 @@ from enginebay.common.engine import GenerateRequest, Media, Sampling
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import InvalidRequest, LoadError
 from tests.backends.sglang.models import AUDIO, IMAGE, VIDEO, save_audio_model, save_vision_model
+from tests.harness import ROOT
 
 pytestmark = [pytest.mark.engines, pytest.mark.asyncio(loop_scope="module")]
 
-ENVIRONMENT = Path(__file__).parents[3] / ".venvs" / "sglang"
+ENVIRONMENT = ROOT / ".venvs" / "sglang"
 PROMPT = [504, 3575, 282, 4649, 314]
 EOS = 2
 CONTEXT = 512
