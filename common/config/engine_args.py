@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from ..errors import LoadError
+from ..limits import Limits
 from .engines import ENGINE_TABLE
 from .options import ANTONYMS, SYNONYMS
 from .schema import ModelConfig, Options, Rope, Settings
@@ -14,6 +15,16 @@ log = logging.getLogger(__name__)
 
 NEAR = 0.8
 """The similarity at which one name counts as a misspelling of another: four letters in five."""
+SHARED_KEYS = (
+    *(name for struct in (Settings, Rope, Options, Limits) for name in struct.__struct_fields__),
+    *SYNONYMS,
+    *ANTONYMS,
+)
+
+
+def is_known_key(key: str) -> bool:
+    """Whether it is a setting that engines share, or one that tunes any of them."""
+    return key in SHARED_KEYS or any(key in e.tuning_keys.split() for e in ENGINE_TABLE.values())
 
 
 def select_engine_args(config: ModelConfig, accepted: Collection[str]) -> dict[str, Any]:
@@ -30,11 +41,12 @@ def select_engine_args(config: ModelConfig, accepted: Collection[str]) -> dict[s
         elif owners:
             log.warning("ignoring %r: it tunes %s, not %s", key, owners[0], config.engine)
         elif key in config.optional_args:
-            log.warning("ignoring the unknown option %r%s", key, _hint(config, key, accepted))
+            hint = _hint(key, accepted)
+            log.log(level_of(hint), "ignoring the unknown option %r%s", key, hint)
         else:
             raise LoadError(
                 f"{key!r} is not an argument of the {config.engine} engine"
-                f"{_hint(config, key, accepted) or '; remove it'}"
+                f"{_hint(key, accepted) or '; remove it'}"
             )
     return selected
 
@@ -50,11 +62,14 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {names[matches[0]]!r}?" if matches else ""
 
 
+def level_of(hint: str) -> int:
+    """An unknown name may be meant for another program, but a misspelt one is a mistake."""
+    return logging.ERROR if hint else logging.WARNING
+
+
 def _letters(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-def _hint(config: ModelConfig, key: str, accepted: Iterable[str]) -> str:
-    ours = (Settings, Rope, Options, type(config.limits))
-    fields = [name for struct in ours for name in struct.__struct_fields__]
-    return did_you_mean(key, [*accepted, *fields, *SYNONYMS, *ANTONYMS])
+def _hint(key: str, accepted: Iterable[str]) -> str:
+    return did_you_mean(key, [*accepted, *SHARED_KEYS])

@@ -10,13 +10,14 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from ..errors import LoadError
+from ..gguf.rope import ORIGINAL_WINDOW
 from ..json_types import is_dict
+from .engines import ENGINE_TABLE
 from .schema import Checkpoint, Rope
 
 log = logging.getLogger(__name__)
 
 ROPE_KEYS = frozenset({"rope_parameters", "rope_theta", "rope_scaling"})
-ORIGINAL_WINDOW = "original_max_position_embeddings"
 YARN_KEYS = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 # What describes one way of scaling. Other keys, such as rope_theta, outlive a change of it.
 SCALING_KEYS = frozenset(
@@ -32,9 +33,7 @@ def apply_rope(checkpoint: Checkpoint, rope: Rope, engine: str) -> Checkpoint:
     given = [name for name, value in asdict(rope).items() if value is not None]
     if not given:
         return checkpoint
-    config = checkpoint.hf_config
-    section = next((key for key in ("text_config", "llm_config") if config.get(key)), None)
-    text_config: dict[str, Any] = config[section] if section else config
+    text_config = checkpoint.text_section
     has_rope = text_config.get("position_embedding_type") not in ("nope", "absolute")
     if not (has_rope and ROPE_KEYS & text_config.keys() and checkpoint.window):
         _ignore(", ".join(given), "the model's config.json has no RoPE settings to change")
@@ -54,8 +53,43 @@ def apply_rope(checkpoint: Checkpoint, rope: Rope, engine: str) -> Checkpoint:
         linear_factor = parameters["factor"] if _kind(parameters) == "linear" else 1
         text_config["max_position_embeddings"] = math.ceil(window / linear_factor)
     log.info("RoPE is set to %s, which gives a window of %d tokens", parameters, window)
-    config = config | {section: text_config} if section else text_config
-    return replace(checkpoint, hf_config=config, window=window, is_config_edited=True)
+    return replace(checkpoint.with_text_section(text_config), window=window)
+
+
+def fit_window(checkpoint: Checkpoint, length: int | None, engine: str) -> Checkpoint:
+    """Extend the window by the checkpoint's own scaling. `length` is the context asked for."""
+    text_config, window = checkpoint.text_section, checkpoint.window
+    own = _read_parameters(text_config)
+    factor = own.get("factor")
+    if checkpoint.task != "generate" or not (window and isinstance(factor, int | float)):
+        return checkpoint
+    if _kind(own) == "yarn":
+        # Model cards have users add YaRN to config.json, and leave the window there as it was.
+        trained = own.get(ORIGINAL_WINDOW) or text_config.get(ORIGINAL_WINDOW) or window
+        if (extended := int(trained * factor)) <= window:
+            return checkpoint
+        text_config = _write_parameters(text_config, own | {ORIGINAL_WINDOW: trained})
+        text_config["max_position_embeddings"] = extended
+        return replace(checkpoint.with_text_section(text_config), window=extended)
+    if not has_dynamic_rope(checkpoint):
+        return checkpoint
+    trained = text_config.get("max_position_embeddings") or window
+    if (length or window) <= trained:
+        # Up to there it equals plain RoPE, which every engine and path computes alike.
+        plain = _write_parameters(text_config, _unscaled(own) | {"rope_type": "default"})
+        return replace(checkpoint.with_text_section(plain), window=trained)
+    if engine in ENGINE_TABLE and engine != "transformers":
+        raise LoadError(
+            f"past {trained} tokens {engine} does not compute dynamic RoPE as transformers does; "
+            f"set max_model_len to {trained}, or use the transformers engine"
+        )
+    return replace(checkpoint, window=int(trained * factor))
+
+
+def has_dynamic_rope(checkpoint: Checkpoint) -> bool:
+    """Whether the frequencies follow a sequence's length. With Hunyuan's `alpha` they are fixed."""
+    own = _read_parameters(checkpoint.text_section)
+    return _kind(own) == "dynamic" and not own.get("alpha")
 
 
 def _read_parameters(text_config: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +116,7 @@ def _write_parameters(text_config: dict[str, Any], parameters: dict[str, Any]) -
 
 def _scale(own: dict[str, Any], rope: Rope, window: int) -> dict[str, Any]:
     """`own` with the kind and factor of scaling that the settings ask for."""
-    unscaled = {key: value for key, value in own.items() if key not in SCALING_KEYS}
+    unscaled = _unscaled(own)
     trained = {ORIGINAL_WINDOW: own.get(ORIGINAL_WINDOW, window)}
     if is_dict(rope.rope_scaling):
         if rope.rope_freq_scale:
@@ -112,6 +146,10 @@ def _scale(own: dict[str, Any], rope: Rope, window: int) -> dict[str, Any]:
         scaling = {"rope_type": kind, "factor": factor}
         return unscaled | scaling | (trained if kind == "yarn" else {})
     return own
+
+
+def _unscaled(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in parameters.items() if key not in SCALING_KEYS}
 
 
 def _checked(scaling: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """A model's configuration: as given (`ModelSpec`), and as resolved (`ModelConfig`)."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import fields, replace
 
+from ..gguf.projector import Projector
 from ..json_types import is_dict
 from ..limits import Limits
 
@@ -11,6 +14,9 @@ Task = Literal["generate", "embed", "rerank", "classify_tokens", "encode_images"
 PoolingMode = Literal["mean", "cls", "last", "max", "other"]
 Count = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e15)]
+Natural = Annotated[int, Meta(ge=0, lt=2**31)]
+TokenIds = tuple[Natural, ...]
+Word = Annotated[TokenIds, Meta(min_length=1)]
 ClassPath = Annotated[str, Meta(pattern=r"^(?a:\w+(\.\w+)+)\Z")]
 
 ALL_ADAPTERS = "*"
@@ -27,7 +33,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """A model as the user described it, in LoadModel, a YAML file or on the command line."""
 
     model: str
-    """A folder or a hub id; also the model's identity."""
+    """A folder, a GGUF file or a hub id; also the model's identity."""
     model_file: str = ""
     """Where LocalAI would keep the model; used if it exists."""
     models_dir: str = ""
@@ -43,6 +49,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     engine_args: dict[str, Any] = {}
     sampling_defaults: dict[str, Any] = {}
     """A YAML file's `parameters`, by their names in `Sampling`."""
+    may_run_code: bool = True
+    """False if it came from a caller that the operator has not vouched for."""
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -103,6 +111,8 @@ class Options(Struct, frozen=True, kw_only=True):
     task: Task | None = None
     revision: str | None = None
     tokenizer: str | None = None
+    mmproj: str | None = None
+    """The file with a GGUF model's vision tower."""
     chat_template: str | None = None
     """A Jinja template, or the path of a file that holds one."""
     tool_format: str | None = None
@@ -110,10 +120,14 @@ class Options(Struct, frozen=True, kw_only=True):
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     pooling: Literal["none", "mean", "cls", "last"] | None = None
+    normalize: bool | None = None
+    """Whether a pooled embedding has unit length. None leaves that to the checkpoint."""
     max_new_tokens: Count | None = None
     drop_seeds: bool = False
     sampling_defaults: bool = True
     """Whether the YAML's and the checkpoint's sampling settings fill an HTTP request's gaps."""
+    model_aliases: str | None = None
+    """Other names that HTTP clients may call the model, with spaces between; `*` is a wildcard."""
     stall_timeout: Annotated[float, Meta(gt=0)] = 600.0
     # For `serve --encoder`; docs/scaling.md describes them.
     encoder_destinations: str = "caller,loopback"
@@ -127,14 +141,31 @@ class Options(Struct, frozen=True, kw_only=True):
     encoder_modality_class: ClassPath = "sglang.srt.multimodal.modality.Modality"
 
 
+class Wrapping(Struct, frozen=True, kw_only=True):
+    """How a text to embed, or a pair to rank, is put through the chat template."""
+
+    is_required: bool = False
+    """If not, a checkpoint without a template reads its texts bare."""
+    is_structured: bool = False
+    """Whether a message's content is a list of parts."""
+    variables: dict[str, Any] = {}
+    template: str | None = None
+    """One that takes the place of the checkpoint's chat template."""
+
+
 class Pooling(Struct, frozen=True, kw_only=True):
     """How the checkpoint's sentence-transformers pipeline prepares input and pools the output."""
 
     mode: PoolingMode = "mean"
     normalize: bool = False
-    has_other_modules: bool = False
-    """Whether its sentence-transformers pipeline has more, such as a dense layer."""
+    other_modules: tuple[str, ...] = ()
+    """What its pipeline has besides these two, such as `Dense`."""
+    answers: tuple[int | str, ...] = ()
+    """A decoder may rank by the logit of a next token, less that of a second: yes and no."""
     max_length: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    """Both overrule the tokenizer's."""
+    wrapping: Wrapping | None = None
     prompt: str = ""
     """Text that is put before each input, or before the query of each pair."""
     lower_case: bool = False
@@ -142,29 +173,81 @@ class Pooling(Struct, frozen=True, kw_only=True):
     activation: str | None = None
     """The class that a cross-encoder applies to its logit, as a dotted path."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it needs none of sentence-transformers' own code."""
+        return self.mode != "other" and not self.other_modules
+
+
+class GenerationRules(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a checkpoint asks of every output. Names and meanings are `GenerationConfig`'s."""
+
+    eos_token_id: TokenIds = ()
+    suppress_tokens: TokenIds = ()
+    begin_suppress_tokens: TokenIds = ()
+    bad_words_ids: tuple[Word, ...] = ()
+    sequence_bias: tuple[tuple[Word, float], ...] = ()
+    no_repeat_ngram_size: Natural = 0
+    encoder_no_repeat_ngram_size: Natural = 0
+    encoder_repetition_penalty: Positive = 1.0
+    min_length: Natural = 0
+    min_new_tokens: Natural = 0
+    exponential_decay_length_penalty: tuple[int, Positive] | None = None
+    forced_bos_token_id: Natural | None = None
+    forced_eos_token_id: TokenIds = ()
+    stop_strings: tuple[str, ...] = ()
+
+    @property
+    def in_force(self) -> list[str]:
+        """The rules that an engine has to apply. The core sees to the stop strings."""
+        return [
+            field.name
+            for field in fields(self)
+            if getattr(self, field.name) != field.default
+            and field.name not in ("eos_token_id", "stop_strings")
+        ]
+
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
     path: str
-    """A local folder."""
+    """A local folder, or a GGUF file."""
     hf_config: dict[str, Any]
     task: Task
     window: int | None
     """The longest sequence that the checkpoint declares."""
     eos_token_ids: tuple[int, ...]
     pooling: Pooling
-    sampling_defaults: dict[str, Any] = {}
-    """From generation_config.json, by their names in `Sampling`."""
+    generation_config: dict[str, Any] = {}
     is_config_edited: bool = False
     """Whether `hf_config` differs from the file in `path`."""
+    projector: Projector | None = None
 
     @property
     def text_config(self) -> dict[str, Any]:
         return merge_text_config(self.hf_config)
 
+    @property
+    def is_gguf(self) -> bool:
+        return os.path.isfile(self.path)
+
+    @property
+    def text_section(self) -> dict[str, Any]:
+        """The part of config.json that describes the language model."""
+        return self.hf_config[key] if (key := _text_key(self.hf_config)) else self.hf_config
+
+    def with_text_section(self, section: dict[str, Any]) -> "Checkpoint":
+        config = self.hf_config | {key: section} if (key := _text_key(self.hf_config)) else section
+        return replace(self, hf_config=config, is_config_edited=True)
+
 
 def merge_text_config(hf_config: dict[str, Any]) -> dict[str, Any]:
-    """The language model's settings. A multimodal checkpoint nests them, under one of two keys."""
-    return hf_config | (hf_config.get("text_config") or hf_config.get("llm_config") or {})
+    """The language model's settings, over the checkpoint's."""
+    return hf_config | hf_config[key] if (key := _text_key(hf_config)) else hf_config
+
+
+def _text_key(hf_config: dict[str, Any]) -> str | None:
+    """A multimodal checkpoint nests the language model's settings, under one of two keys."""
+    return next((key for key in ("text_config", "llm_config") if hf_config.get(key)), None)
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -178,6 +261,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     limits: Limits = Limits()
     sampling_defaults: dict[str, Any] = {}
     """The checkpoint's sampling defaults, overridden by the YAML's. Empty if turned off."""
+    generation_rules: GenerationRules = GenerationRules()
+    """Also empty if the sampling defaults are turned off."""
     adapters: tuple[LoraAdapter, ...] = ()
     engine_args: dict[str, Any] = {}
     """The engine-specific arguments. An adapter reads them through `select_engine_args`."""

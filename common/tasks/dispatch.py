@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import TypeVar
@@ -12,7 +12,7 @@ import numpy as np
 from ..engine import Feature, PoolRequest
 from ..engine.tensor import Tensor
 from ..errors import EngineError
-from ..metrics import RequestRecord
+from ..pipeline.metrics import RequestRecord
 from ..pipeline.model import Model
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ def admit(model: Model, kind: str, feature: Feature) -> AbstractContextManager[R
 
 
 async def pool(model: Model, request: PoolRequest) -> Tensor:
+    model.tokenizer.check_embedded(request.token_ids, model.info.vocab_size)
     result = await model.engine.pool(request)
     if not np.isfinite(result.to_numpy()).all():
         raise EngineError(
@@ -36,8 +37,10 @@ async def pool(model: Model, request: PoolRequest) -> Tensor:
     return result
 
 
-async def map_bounded(call: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+async def map_bounded(call: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
     """`call` on each item, some at a time, with results in order. An error ends them all."""
+    if len(items) == 1:
+        return [await call(items[0])]
     pending = enumerate(items)
     results: dict[int, R] = {}
 

@@ -11,9 +11,12 @@ from ..engine.tensor import Tensor
 from ..errors import InvalidRequest
 from ..pipeline.model import Model
 from .dispatch import admit, map_bounded, pool
-from .inputs import Frame, cut, encode_to_cut, max_length
+from .inputs import Frame, cut, encode_to_cut, max_length, wrap
 
 log = logging.getLogger(__name__)
+
+# Handing such a text to a thread would take about as long as tokenizing it.
+SHORT_TEXT_CHARS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +54,12 @@ async def embed_all(
 async def _embed(
     model: Model, input: str | list[int], output: Feature, dimensions: int | None
 ) -> Embedding:
-    if isinstance(input, str):
-        request = await asyncio.to_thread(_from_text, model, input, output)
-    else:
+    if not isinstance(input, str):
         request = _from_ids(model, input, output)
+    elif len(input) <= SHORT_TEXT_CHARS:
+        request = _from_text(model, input, output)
+    else:
+        request = await asyncio.to_thread(_from_text, model, input, output)
     vectors = await pool(model, request)
     if output == Feature.EMBED and (dim := model.config.checkpoint.pooling.truncate_dim):
         vectors = Tensor.from_numpy(vectors.to_numpy()[:dim])
@@ -74,12 +79,17 @@ def _shorten(model: Model, vectors: Tensor, dimensions: int) -> Tensor:
 
 
 def _from_text(model: Model, text: str, output: Feature) -> PoolRequest:
-    frame, limit = Frame.probe(model.tokenizer.hf, 1), max_length(model)
-    room = frame.room(limit)
-    token_ids = encode_to_cut(model, model.config.checkpoint.pooling.prompt + text, room)
-    if len(token_ids) > room:
+    limit = max_length(model)
+    if wrapper := model.codec.wrapper:
+        request, was_cut = wrap(model, wrapper, output, text)
+    else:
+        frame = Frame.probe(model.tokenizer, 1)
+        room = frame.room(limit)
+        token_ids = encode_to_cut(model, model.config.checkpoint.pooling.prompt + text, room)
+        request, was_cut = frame.fill(output, cut(model, token_ids, room)), len(token_ids) > room
+    if was_cut:
         log.warning("cut a text of %d characters to the model's %d tokens", len(text), limit)
-    return frame.fill(output, cut(model, token_ids, room))
+    return request
 
 
 def _from_ids(model: Model, token_ids: list[int], output: Feature) -> PoolRequest:

@@ -85,14 +85,13 @@ def read_entities(
 
 
 def _tokenize(model: Model, text: str) -> tuple[Frame, np.ndarray, np.ndarray]:
-    hf = model.tokenizer.hf
-    if not hf.is_fast:
+    if not model.tokenizer.gives_spans:
         raise Unsupported("this model's tokenizer gives no offsets; add a tokenizer.json to it")
     token_ids, spans = [np.empty(0, int)], [np.empty((0, 2), int)]
     for piece, offsets in encode_in_windows(model.tokenizer.encode_with_spans, text):
         token_ids.append(np.array(piece, int))
         spans.append(np.array(offsets, int).reshape(-1, 2))
-    return Frame.probe(hf, 1), np.concatenate(token_ids), np.concatenate(spans)
+    return Frame.probe(model.tokenizer, 1), np.concatenate(token_ids), np.concatenate(spans)
 
 
 def _stitch(windows: Sequence[LabeledWindow], num_tokens: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,13 +3,16 @@
 The tokenizer could do this itself, but only by changing settings that other threads share.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Self
 
+from ..chat.wrapping import Wrapper
 from ..engine import Feature, PoolRequest
 from ..errors import InvalidRequest
 from ..pipeline.model import Model
-from ..text.tokenizer import SLICE_CHARS
+from ..text.tokenizer import SLICE_CHARS, Tokenizer
 
 # A cut through a text changes only the tokens of the word that it hits.
 TOKENS_NEAR_A_CUT = 128
@@ -25,12 +28,12 @@ class Frame:
     """The ranges of this sample's ids that the real texts replace."""
 
     @classmethod
-    def probe(cls, hf: Any, num_texts: int) -> Self:
-        sample = hf(*["a"] * num_texts, return_special_tokens_mask=True)
-        plain = [i for i, is_special in enumerate(sample["special_tokens_mask"]) if not is_special]
+    def probe(cls, tokenizer: Tokenizer, num_texts: int) -> Self:
+        token_ids, segment_ids, mask = tokenizer.encode_together(*["a"] * num_texts)
+        plain = [index for index, is_special in enumerate(mask) if not is_special]
         width = len(plain) // num_texts
         slots = [slice(start, start + width) for start in plain[::width]]
-        return cls(sample["input_ids"], sample.get("token_type_ids"), slots)
+        return cls(token_ids, segment_ids, slots)
 
     def room(self, max_length: int) -> int:
         """How many tokens of text fit."""
@@ -55,26 +58,48 @@ class Frame:
 
 def max_length(model: Model) -> int:
     """The most tokens in one input, special tokens included."""
-    declared = model.config.checkpoint.pooling.max_length or model.tokenizer.hf.model_max_length
-    return int(min(declared, model.info.context_length))
+    declared = model.config.checkpoint.pooling.max_length or model.tokenizer.info.max_length
+    return min(declared, model.info.context_length)
 
 
 def encode_to_cut(model: Model, text: str, room: int) -> list[int]:
     """Tokenize `text`. Of a huge text, only the part that can survive `cut` to `room` is read."""
-    model.config.limits.check("max_text_chars", len(text), "characters")
-    hf = model.tokenizer.hf
     if model.config.checkpoint.pooling.lower_case:
         text = text.lower()
+    encode = partial(model.tokenizer.encode, add_special_tokens=False)
+    return _encode_enough(model, encode, [text], room)
+
+
+def wrap(model: Model, wrapper: Wrapper, output: Feature, *texts: str) -> tuple[PoolRequest, bool]:
+    """The request for texts inside the chat template, and whether they were cut."""
+    limit, ending = max_length(model), wrapper.ending
+    if limit <= len(ending):
+        raise InvalidRequest(f"no text fits a context of {limit}; raise max_model_len")
+    token_ids = _encode_enough(model, wrapper.encode, texts, limit)
+    if was_cut := len(token_ids) > limit:
+        token_ids = cut(model, token_ids, limit)[: limit - len(ending)] + ending
+    return PoolRequest(output=output, token_ids=token_ids), was_cut
+
+
+def cut(model: Model, token_ids: list[int], length: int) -> list[int]:
+    if _cuts_start(model):
+        return token_ids[max(len(token_ids) - length, 0) :]
+    return token_ids[:length]
+
+
+def _encode_enough(
+    model: Model, encode: Callable[..., list[int]], texts: Sequence[str], room: int
+) -> list[int]:
+    longest = max(map(len, texts))
+    model.config.limits.check("max_text_chars", longest, "characters")
     size = SLICE_CHARS
     while True:
-        part = text[-size:] if hf.truncation_side == "left" else text[:size]
-        token_ids = model.tokenizer.encode(part, add_special_tokens=False)
-        if size >= len(text) or len(token_ids) > room + TOKENS_NEAR_A_CUT:
+        token_ids = encode(*(t[-size:] if _cuts_start(model) else t[:size] for t in texts))
+        if size >= longest or len(token_ids) > room + TOKENS_NEAR_A_CUT:
             return token_ids
         size *= 4
 
 
-def cut(model: Model, token_ids: list[int], length: int) -> list[int]:
-    if model.tokenizer.hf.truncation_side == "left":
-        return token_ids[max(len(token_ids) - length, 0) :]
-    return token_ids[:length]
+def _cuts_start(model: Model) -> bool:
+    side = model.config.checkpoint.pooling.truncation_side or model.tokenizer.info.truncation_side
+    return side == "left"

@@ -5,12 +5,13 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ..engine import Feature, PoolRequest, PromptInfo
 from ..errors import InvalidRequest, Unsupported
 from ..pipeline.model import Model
 from .dispatch import admit, map_bounded, pool
-from .inputs import Frame, cut, encode_to_cut, max_length
+from .inputs import Frame, cut, encode_to_cut, max_length, wrap
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +51,15 @@ async def rank(model: Model, query: str, documents: Sequence[str], top_n: int = 
         raise InvalidRequest(f"top_n must be at least 1, or 0 for all documents, not {top_n}")
     model.config.limits.check("max_documents", len(documents), "documents")
     activate = _activation(model)
-    pairs = await asyncio.to_thread(_Pairs, model, query, documents)
+    longest = max(map(len, documents), default=0)
+    model.config.limits.check("max_text_chars", longest, "characters in a document")
+    if wrapper := model.codec.wrapper:
+        encode = partial(wrap, model, wrapper, Feature.RERANK, query)
+    else:
+        encode = (await asyncio.to_thread(_Pairs, model, query)).encode
 
     async def judge(document: str) -> tuple[float, int, bool]:
-        request, was_cut = await asyncio.to_thread(pairs.encode, document)
+        request, was_cut = await asyncio.to_thread(encode, document)
         logits = (await pool(model, request)).to_numpy()
         if logits.size != 1:
             raise Unsupported(
@@ -82,11 +88,9 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
 class _Pairs:
     """Tokenizes the query once for all its documents."""
 
-    def __init__(self, model: Model, query: str, documents: Sequence[str]) -> None:
-        longest = max(map(len, documents), default=0)
-        model.config.limits.check("max_text_chars", longest, "characters in a document")
+    def __init__(self, model: Model, query: str) -> None:
         self._model = model
-        self._frame = Frame.probe(model.tokenizer.hf, 2)
+        self._frame = Frame.probe(model.tokenizer, 2)
         self._room = self._frame.room(max_length(model))
         prompt = model.config.checkpoint.pooling.prompt
         self._query = encode_to_cut(model, prompt + query, self._room)

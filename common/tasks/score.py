@@ -51,7 +51,7 @@ async def score(model: Model, prompt: str, candidates: Sequence[str]) -> list[Sc
             scored.append(await run(candidate))
             if scored[-1]:
                 break
-        scored += await map_bounded(run, remaining)
+        scored += await map_bounded(run, list(remaining))
     return [Score(tokens) for tokens in scored]
 
 

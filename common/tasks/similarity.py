@@ -29,7 +29,7 @@ async def score_pairs(
     model.config.limits.check("max_documents", len(documents), "documents")
     groups = [documents] if len(queries) == 1 else [[document] for document in documents]
     with admit(model, "rerank", Feature.RERANK) as record:
-        jobs = zip(queries, groups, strict=True)
+        jobs = list(zip(queries, groups, strict=True))
         rankings = await map_bounded(lambda job: rank(model, *job), jobs)
         record.prompt = PromptInfo(sum(ranking.num_tokens for ranking in rankings))
     scores = [

@@ -1,10 +1,8 @@
 """Fill in the middle: a prompt that asks a code model for what lies between two texts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
-
-from ..errors import Unsupported
 
 # The tokens that go before the prefix, before the suffix, and before the model's answer.
 MARKERS = (
@@ -25,18 +23,21 @@ END_TOKENS = (
 @dataclass(frozen=True, slots=True)
 class Infill:
     markers: tuple[str, str, str]
+    middle_id: int
     end_ids: tuple[int, ...]
 
     @classmethod
-    def find(cls, added_tokens: Mapping[str, int]) -> Self:
+    def find(cls, added_tokens: Mapping[str, int]) -> Self | None:
         for markers in MARKERS:
             if all(marker in added_tokens for marker in markers):
                 ends = (added_tokens.get(token) for token in (*markers, *END_TOKENS))
-                return cls(markers, tuple(id for id in ends if id is not None))
-        raise Unsupported(
-            "suffix needs fill-in-the-middle tokens, such as <|fim_prefix|>, and this model's "
-            "tokenizer has none; leave it out, or load a code model"
-        )
+                end_ids = tuple(id for id in ends if id is not None)
+                return cls(markers, added_tokens[markers[-1]], end_ids)
+        return None
+
+    def ends_after(self, prompt_ids: Sequence[int]) -> tuple[int, ...]:
+        """The tokens that end the middle, if the prompt asks for one, whoever laid it out."""
+        return self.end_ids if self.middle_id in prompt_ids else ()
 
     def write_prompt(self, prefix: str, suffix: str) -> str:
         before_prefix, before_suffix, before_middle = self.markers

@@ -1,10 +1,11 @@
 """Stop strings, matched across token borders."""
 
 import bisect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from itertools import cycle
 
-from ..parsing.answer_start import AnswerStart
 from ..parsing.response_template import ResponseAnswerStart
+from ..parsing.turn.answer_start import AnswerStart
 
 
 class StopMatcher:
@@ -77,21 +78,26 @@ class AnswerStopMatcher:
         return self._answer_start.is_found
 
     def feed(self, text: str) -> str:
-        return self._match(*self._answer_start.split(text))
+        return self._match(self._answer_start.split(text))
 
     def skip(self, text: str) -> str:
         return "".join(self._answer_start.split(text))
 
     def finish(self) -> str:
-        text = self._match(*self._answer_start.finish())
+        text = self._match(self._answer_start.finish())
         return text + self._in_reasoning.finish() + self._in_answer.finish()
 
     def cut(self, answer: str) -> str:
         """Applies the stop strings to reasoning that has turned out to be the answer."""
         return self._in_answer.feed(answer) + self._in_answer.finish()
 
-    def _match(self, reasoning: str, answer: str) -> str:
-        text = self._in_reasoning.feed(reasoning)
-        if not answer or self._in_reasoning.match:
-            return text
-        return text + self._in_reasoning.finish() + self._in_answer.feed(answer)
+    def _match(self, runs: Sequence[str]) -> str:
+        """`runs` are reasoning and answer in turn. No stop string spans two of them."""
+        text = ""
+        matchers = cycle(
+            [(self._in_reasoning, self._in_answer), (self._in_answer, self._in_reasoning)]
+        )
+        for run, (current, other) in zip(runs, matchers, strict=False):
+            if run and not self.match:
+                text += other.finish() + current.feed(run)
+        return text

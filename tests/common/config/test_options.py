@@ -5,10 +5,9 @@ import pytest
 from enginebay.common.config.engine_args import select_engine_args
 from enginebay.common.config.options import split_option
 from enginebay.common.config.resolve import resolve
-from enginebay.common.config.schema import ModelSpec
 from enginebay.common.errors import LoadError
 from enginebay.services.localai import backend_pb2 as pb
-from enginebay.services.localai.model_options import read_model_options
+from enginebay.services.localai.config.model_options import read_model_options
 
 
 @pytest.fixture
@@ -111,12 +110,6 @@ def test_a_limit_comes_from_the_model_or_else_the_environment(configure, monkeyp
     assert configure(Options=["max_tools:9"]).limits.max_tools == 9
 
 
-def test_a_gguf_file_fails_at_once(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    with pytest.raises(LoadError, match="llama-cpp"):
-        resolve(ModelSpec(model="model.gguf", model_file=str(tmp_path / "model.gguf")), "vllm")
-
-
 @pytest.mark.parametrize(
     ("fields", "warning"),
     [
@@ -129,3 +122,15 @@ def test_a_gguf_file_fails_at_once(tmp_path):
 def test_a_field_that_does_not_fit_the_model_or_engine_warns(configure, caplog, fields, warning):
     configure(**fields)
     assert warning in caplog.text
+
+
+def test_each_of_the_embedded_engines_tuning_keys_only_warns_on_another():
+    from enginebay.backends.transformers.loop.arguments import Arguments
+    from enginebay.common.config.engine_args import select_engine_args
+    from enginebay.common.config.resolve import resolve_settings
+    from enginebay.common.config.schema import ModelSpec
+
+    tuning = dict.fromkeys({*Arguments.__struct_fields__} - {"forced_bos_token"}, "off")
+    config = resolve_settings(ModelSpec(model="m", engine_args=tuning), "vllm")
+    assert "cpu_kernels" in tuning
+    assert select_engine_args(config, accepted=()) == {}

@@ -6,7 +6,7 @@ from enginebay.common.config.resolve import resolve
 from enginebay.common.engine import EngineInfo, Feature
 from enginebay.common.pipeline.defaults import usable_defaults
 from enginebay.common.pipeline.validation import Validator
-from enginebay.services.localai.model_yaml import read_model_yaml
+from enginebay.services.localai.config.model_yaml import read_model_yaml
 
 SHIPPED = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 

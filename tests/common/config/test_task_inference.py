@@ -6,12 +6,19 @@ from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ModelSpec
 from enginebay.common.errors import LoadError
 
-POOLED = {"modules.json": [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]}
+POOLED = {
+    "modules.json": [
+        {"type": "sentence_transformers.models.Transformer", "path": ""},
+        {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
+    ],
+    "1_Pooling/config.json": {"pooling_mode": "lasttoken"},
+}
 
 
 def task_of(folder, architecture, type="", files=None, **config):
     files = {"config.json": {"architectures": [architecture], **config}} | (files or {})
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
     return resolve(ModelSpec(model=str(folder), type=type), "transformers").checkpoint.task
 
@@ -70,13 +77,7 @@ def test_other_backends_models_are_refused_by_type_or_architecture(tmp_path, nam
             task_of(tmp_path, architecture, type)
 
 
-@pytest.mark.parametrize(
-    ("files", "words"),
-    [
-        ({"config_sentence_transformers.json": {"model_type": "SparseEncoder"}}, "sparse"),
-        ({"sentence_bert_config.json": {"modality_config": {"message": {}}}}, "chat template"),
-    ],
-)
-def test_pipelines_that_would_get_a_wrong_answer_are_refused(tmp_path, files, words):
-    with pytest.raises(LoadError, match=words):
+def test_a_sparse_encoder_is_refused(tmp_path):
+    files = {"config_sentence_transformers.json": {"model_type": "SparseEncoder"}}
+    with pytest.raises(LoadError, match="sparse"):
         task_of(tmp_path, "BertModel", files=files)

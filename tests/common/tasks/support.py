@@ -1,21 +1,37 @@
 """Tiny encoders, and the core on the embedded engine in this process."""
 
+import asyncio
 import contextlib
 import json
 import string
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 import transformers as hf
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Transformer
 
 from enginebay.backends import start_engine
+from enginebay.backends.transformers import runtimes
+from enginebay.backends.transformers.verify import verify
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ModelSpec
 from enginebay.common.pipeline.codec import Codec
 from enginebay.common.pipeline.model import Model
+from enginebay.common.tasks.embedding import embed
+from enginebay.common.text.tokenizer import SLICE_CHARS
 from tests.tiny_models import build_tokenizer
 
 WINDOW = 40
+TEXTS = [
+    "Ab",
+    "Hello there",
+    " café 東 ",
+    "The Quick brown fox " * 5,
+]
+HUGE = "word " * SLICE_CHARS + "End"
 ENCODER = {
     "vocab_size": 288,
     "hidden_size": 16,
@@ -72,8 +88,27 @@ def edit_json(folder, name, **fields):
 @contextlib.asynccontextmanager
 async def serve(folder, **spec):
     config = resolve(ModelSpec(model=str(folder), **spec), "transformers")
-    engine = await start_engine(config)
+    # A process for each first load would import torch again. The servers' tests cover that.
+    with mock.patch.object(runtimes, "verify_apart", verify):
+        engine = await start_engine(config)
     try:
         yield Model(config, Codec.load(config), engine)
     finally:
         await engine.close()
+
+
+def build_embedder(tmp_path, *modules, family="bert"):
+    auto_class = hf.AutoModelForTextEncoding if family == "t5" else hf.AutoModel
+    encoder = Transformer(build(tmp_path / "base", auto_class, family), max_seq_length=24)
+    SentenceTransformer(modules=[encoder, *modules]).save(str(tmp_path), create_model_card=False)
+    return tmp_path
+
+
+async def assert_embeds_as(folder, original=None, texts=TEXTS, **spec):
+    original = original or SentenceTransformer(str(folder))
+    async with serve(folder, **spec) as model:
+        results = await asyncio.gather(*(embed(model, text) for text in texts))
+    # The original tokenizes all of a huge text, slowly, so it gets only the two ends.
+    texts = [text if len(text) < 999 else text[:500] + text[-503:] for text in texts]
+    expected = [original.encode(text) for text in texts]
+    np.testing.assert_allclose([r.vectors.to_numpy() for r in results], expected, atol=1e-4)

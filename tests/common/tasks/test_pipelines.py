@@ -19,34 +19,19 @@ from enginebay.common.errors import EngineError, InvalidRequest, LoadError, Over
 from enginebay.common.tasks.embedding import embed, embed_all
 from enginebay.common.tasks.entities import find_entities
 from enginebay.common.tasks.rerank import rerank
-from enginebay.common.text.tokenizer import SLICE_CHARS
-from tests.common.tasks.support import WINDOW, build, edit_json, serve
+from tests.common.tasks.support import (
+    HUGE,
+    TEXTS,
+    WINDOW,
+    assert_embeds_as,
+    build,
+    build_embedder,
+    edit_json,
+    serve,
+)
 
-TEXTS = [
-    "Ab",
-    "Hello there",
-    " café 東 ",
-    "The Quick brown fox " * 5,
-    "word " * SLICE_CHARS + "End",
-]
 Classifier = hf.AutoModelForSequenceClassification
 PIPELINE = "config_sentence_transformers.json"
-
-
-def build_embedder(tmp_path, *modules, family="bert"):
-    auto_class = hf.AutoModelForTextEncoding if family == "t5" else hf.AutoModel
-    encoder = Transformer(build(tmp_path / "base", auto_class, family), max_seq_length=24)
-    SentenceTransformer(modules=[encoder, *modules]).save(str(tmp_path), create_model_card=False)
-
-
-async def assert_embeds_as(folder, original=None, **spec):
-    original = original or SentenceTransformer(str(folder))
-    async with serve(folder, **spec) as model:
-        results = await asyncio.gather(*(embed(model, text) for text in TEXTS))
-    # The original tokenizes all of a huge text, slowly, so it gets only the two ends.
-    texts = [text if len(text) < 999 else text[:500] + text[-503:] for text in TEXTS]
-    expected = [original.encode(text) for text in texts]
-    np.testing.assert_allclose([r.vectors.to_numpy() for r in results], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +46,7 @@ async def assert_embeds_as(folder, original=None, **spec):
     ],
     ids=["cls", "max", "last", "weighted", "two modes", "dense"],
 )
+@pytest.mark.usefixtures("either_runtime")
 async def test_pooling(tmp_path, family, modules):
     build_embedder(tmp_path, *modules(), family=family)
     await assert_embeds_as(tmp_path)
@@ -84,7 +70,7 @@ async def test_what_a_checkpoint_says_about_its_input(tmp_path, edits):
     build_embedder(tmp_path, Pooling(16, "mean"), Normalize())
     for name, fields in edits.items():
         edit_json(tmp_path, name, **fields)
-    await assert_embeds_as(tmp_path)
+    await assert_embeds_as(tmp_path, texts=[*TEXTS, HUGE])
 
 
 async def test_a_plain_checkpoint_gives_its_mean(tmp_path):
@@ -129,6 +115,7 @@ async def assert_ranks_as_cross_encoder(folder):
         ("qwen3", {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}),
     ],
 )
+@pytest.mark.usefixtures("either_runtime")
 async def test_pairs_are_framed_cut_and_activated_as_cross_encoder_does(tmp_path, family, fields):
     await assert_ranks_as_cross_encoder(build(tmp_path, Classifier, family, num_labels=1, **fields))
 
@@ -138,6 +125,13 @@ async def test_a_cross_encoder_made_of_modules(tmp_path):
     modules = [Transformer(build(tmp_path / "base")), Pooling(16, "cls"), head]
     CrossEncoder(modules=modules).save(str(tmp_path), create_model_card=False)
     await assert_ranks_as_cross_encoder(tmp_path)
+
+
+async def test_dense_layers_run_on_the_compiled_step(tmp_path):
+    layers = Dense(16, 21, bias=False, activation_function=None), Dense(21, 5)
+    await assert_embeds_as(build_embedder(tmp_path, Pooling(16), *layers, Normalize()))
+    async with serve(tmp_path) as model:
+        assert model.info.runtime == "compiled"
 
 
 async def test_a_classifier_with_several_labels_does_not_rank(tmp_path):
@@ -151,6 +145,7 @@ async def test_a_classifier_with_several_labels_does_not_rank(tmp_path):
 @pytest.mark.parametrize(
     "labels", [["O", "B-PER", "I-PER", "I-LOC"], ["O", "S-ID", "E-ID", "e-mail"], None]
 )
+@pytest.mark.usefixtures("either_runtime")
 async def test_entities_are_the_pipelines(tmp_path, family, labels):
     fields = {"id2label": dict(enumerate(labels))} if labels else {}
     folder = build(tmp_path, hf.AutoModelForTokenClassification, family, **fields)

@@ -9,8 +9,8 @@ from enginebay.common.chat.messages import Chat, Message
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ModelSpec
 from enginebay.common.parsing import REASONING_FORMATS
-from enginebay.common.parsing.answer_start import AnswerStart
 from enginebay.common.parsing.response_template import ResponseAnswerStart
+from enginebay.common.parsing.turn.answer_start import AnswerStart
 from enginebay.common.pipeline.codec import Codec
 from enginebay.common.pipeline.model import Model
 from enginebay.common.pipeline.request import Request
@@ -58,6 +58,8 @@ def test_where_a_stop_string_fires(name, prompt, stop, kept, dropped):
         ("", "<|end|>", "<hm>a", "<|end|>b</hm>"),
         ("", "END", "<hm>Never closed, END</h", ""),
         ("", "END", "<hm>END</hm><act>", "END</act>"),
+        ("", "END", "Well. <hm>I write END last.</hm>Blue. ", "END"),
+        ("", "END", "<hm>END</hm>EN<hm>D END</hm>Blue. ", "END"),
     ],
 )
 def test_where_it_fires_under_a_response_template(prompt, stop, kept, dropped):
@@ -75,12 +77,15 @@ def check(new_start, stop, kept, dropped):
 
 @pytest.mark.long
 async def test_a_checkpoints_response_template_reaches_its_stop_strings(tmp_path):
-    from tests.tiny_models import build_text_model, build_tokenizer
+    from tests.tiny_models import CHAT_TEMPLATE, build_text_model, build_tokenizer
 
     folder = build_text_model(tmp_path)
     template = {"start_anchor": "assistant\n", "fields": FIELDS}
     build_tokenizer(response_template=template).save_pretrained(folder)
-    config = resolve(ModelSpec(model=folder, options=("tool_format:hf",)), "scripted")
+    # The table's reasoning format has other markers, and is not what parses the output.
+    (tmp_path / "think.jinja").write_text("{# <think> #}" + CHAT_TEMPLATE)
+    options = "tool_format:hf", f"chat_template:{tmp_path / 'think.jinja'}"
+    config = resolve(ModelSpec(model=folder, options=options), "scripted")
     model = Model(config, Codec.load(config), await start_engine(config))
     chat = Chat([Message("user", script("<hm>END</hm>Blue. END more"))])
     outputs = [output async for output in model.generate(Request(prompt=chat, stop=["END"]))]

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
@@ -11,7 +12,7 @@ import transformers
 
 from enginebay.common.text import tokenizer_files
 from enginebay.common.text.tokenizer import Tokenizer
-from tests.checkpoints import GRANITE, MINILM, fetch
+from tests.checkpoints import GRANITE, MINILM, SMOLLM, SMOLVLM, fetch
 
 TEXT = "the cat's mat, then  2026 héllo 🙂\n\tend"
 PIECES = [*(bytes([byte]) for byte in range(256)), b"th", b"the"]
@@ -62,8 +63,15 @@ def test_a_checkpoint_without_tokenizer_json_loads(write, tmp_path):
         assert tokenizer.decode(tokenizer.encode(TEXT, add_special_tokens=False)) == TEXT
 
 
-@pytest.mark.parametrize(("added", "is_mended"), [("[INST]", True), ("<|im_start|>", False)])
-def test_only_mistrals_own_tokenizer_has_its_pattern_mended(tmp_path, added, is_mended):
+@pytest.mark.parametrize(
+    ("added", "kind", "is_mended"),
+    [
+        ("[INST]", "PreTrainedTokenizerFast", True),
+        ("[INST]", "LlamaTokenizerFast", True),
+        ("<|im_start|>", "PreTrainedTokenizerFast", False),
+    ],
+)
+def test_only_mistrals_own_tokenizer_has_its_pattern_mended(tmp_path, added, kind, is_mended):
     vocabulary = {f"{id:x}": id for id in range(100_001)}  # transformers looks only at large ones.
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
@@ -71,7 +79,7 @@ def test_only_mistrals_own_tokenizer_has_its_pattern_mended(tmp_path, added, is_
     write_json(tmp_path / "config.json", model_type="mistral", transformers_version="4.50.0")
     write_json(
         tmp_path / "tokenizer_config.json",
-        tokenizer_class="PreTrainedTokenizerFast",
+        tokenizer_class=kind,
         added_tokens_decoder={"100001": {"content": added, "special": True}},
     )
     words = Tokenizer.load(str(tmp_path)).backend.pre_tokenizer.pre_tokenize_str("camelCase")
@@ -86,7 +94,7 @@ def test_a_second_load_needs_no_transformers_and_tokenizes_as_it_does(model, mon
         patch.delattr(tokenizer_files, "load_pretrained")
         second = Tokenizer.load(folder)
         text = f"{TEXT} {hf.pad_token} " * 20
-        assert second.facts == first.facts
+        assert second.info == first.info
         assert second.encode(text) == (token_ids := hf.encode(text))
         assert second.decode(token_ids) == hf.decode(token_ids, clean_up_tokenization_spaces=False)
     assert second.hf.model_max_length == hf.model_max_length
@@ -98,3 +106,49 @@ def test_a_tokenizer_written_in_python_is_used_as_it_is(tmp_path):
         tokenizer = Tokenizer.load(str(tmp_path))
         assert tokenizer.encode("hi") == transformers.ByT5Tokenizer().encode("hi")
         assert tokenizer.token_bytes(tokenizer.encode("h")[0]) == b"h"
+
+
+def test_smollm_splits_an_indented_number_as_its_file_says():
+    for _ in ("from its files", "from the cache"):
+        tokenizer = Tokenizer.load(fetch(SMOLLM, weights=False))
+        assert tokenizer.encode("\n\n\t12") == [14436, 33, 34]
+    assert tokenizer.hf.encode("\n\n\t12") == [14436, 33, 34]
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "Llama", "Qwen2", "Gemma", "GPTNeoX", "Cohere"])
+def test_every_stage_comes_from_the_file_whatever_class_is_named(tmp_path, kind):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {piece: id for id, piece in enumerate([*alphabet, "th", "20", "cat"])}
+    merges = [("t", "h"), ("2", "0")]
+    stated = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=True))
+    stated.normalizer = tokenizers.normalizers.Lowercase()
+    steps = tokenizers.pre_tokenizers
+    stated.pre_tokenizer = steps.Sequence(
+        [steps.Split(" ", "isolated"), steps.Digits(True), steps.ByteLevel(add_prefix_space=False)]
+    )
+    stated.decoder = tokenizers.decoders.ByteLevel()
+    stated.save(str(tmp_path / "tokenizer.json"))
+    write_json(tmp_path / "tokenizer_config.json", tokenizer_class=f"{kind}Tokenizer")
+    tokenizer = Tokenizer.load(str(tmp_path))
+    token_ids = tokenizer.encode(TEXT.title(), add_special_tokens=False)
+    assert token_ids == stated.encode(TEXT).ids
+    assert tokenizer.decode(token_ids) == TEXT
+
+
+def test_a_setting_that_is_stated_beside_the_file_still_overrules_it(tmp_path):
+    vocabulary = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", "a", "b", "c", "Cat", "cat"]
+    ids = {piece: id for id, piece in enumerate(vocabulary)}
+    transformers.BertTokenizer(ids, do_lower_case=False).save_pretrained(tmp_path)
+    write_json(
+        tmp_path / "tokenizer_config.json", tokenizer_class="BertTokenizer", do_lower_case=True
+    )
+    assert Tokenizer.load(str(tmp_path)).encode("Cat", add_special_tokens=False) == [ids["cat"]]
+
+
+def test_a_media_processor_splits_text_as_the_core_does():
+    folder = fetch(SMOLVLM, weights=False)
+    processor = SimpleNamespace(tokenizer=transformers.AutoTokenizer.from_pretrained(folder))
+    Tokenizer.load(folder).align(processor)
+    stated = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    text = "<image>\n\n\t12"
+    assert processor.tokenizer.encode(text) == stated.encode(text).ids
