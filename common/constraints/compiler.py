@@ -13,14 +13,15 @@ from tokenizers import Tokenizer
 
 from ..errors import InvalidRequest
 from ..text.vocabulary import build_vocabulary, describe_gaps
-from . import schemas, structural_tag
-from .canonical import canonical
 from .checks import OutputSchemas, build_validator
-from .grammar import LarkWriter, SpecialTokens, check_depth
-from .loosening import outline, restate, tightest
+from .grammar import structural_tag
+from .grammar.writer import LarkWriter, SpecialTokens, check_depth
 from .request import Constraint
-from .schemas import Schema
-from .turn import Opening, Turn, write_turn
+from .schema import schemas
+from .schema.canonical import canonical
+from .schema.loosening import outline, restate, tightest
+from .schema.schemas import Schema
+from .turn import Opening, TurnSpec, write_turn
 from .turn_request import TurnRequest
 
 _POSITION = re.compile(r"^at \d+\(\d+\): ")
@@ -55,7 +56,7 @@ class GrammarCompiler:
             name: self._fit_tool(request, name, parameters, unenforced)
             for name, parameters in json.loads(request.tools).items()
         }
-        turn = Turn(
+        turn = TurnSpec(
             request.opening, constraint, request.tool_format, tools, request.mode, request.parallel
         )
         with _blaming(subject):
@@ -89,11 +90,17 @@ class GrammarCompiler:
     def _fit_tool(
         self, request: TurnRequest, name: str, parameters: Any, unenforced: OutputSchemas
     ) -> Schema | None:
-        if parameters is None:
-            return None
+        match parameters:
+            case None:
+                return None
+            case {"properties": {"input": {schemas.LARK: str(lark)}}}:
+                # Nothing could validate the output afterwards, so it is never loosened.
+                return schemas.text_parameters({schemas.LARK: lark})
+            case _:
+                pass
 
-        def turn_of(schema: Schema) -> Turn:
-            return Turn(Opening(), None, request.tool_format, {name: schema}, "named", False)
+        def turn_of(schema: Schema) -> TurnSpec:
+            return TurnSpec(Opening(), None, request.tool_format, {name: schema}, "named", False)
 
         try:
             with _blaming(f"the schema of tool {name!r}"):
@@ -106,7 +113,7 @@ class GrammarCompiler:
             unenforced.calls[name] = whole
         return schema
 
-    def _fit(self, schema: Any, turn_of: Callable[[Schema], Turn]) -> tuple[Schema, str | None]:
+    def _fit(self, schema: Any, turn_of: Callable[[Schema], TurnSpec]) -> tuple[Schema, str | None]:
         """The schema to enforce and, if that is looser, the whole one to validate against."""
         whole = restate(canonical(schema))
         schemas.check_reference_depth(whole)
@@ -129,7 +136,7 @@ class GrammarCompiler:
         build_validator(whole)  # This refuses a malformed schema, which loosening would hide.
         return enforced, json.dumps(whole)
 
-    def _accepted(self, turn: Turn) -> str:
+    def _accepted(self, turn: TurnSpec) -> str:
         lark = write_turn(LarkWriter(self._specials), turn)
         check_depth(lark)
         matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
@@ -141,8 +148,10 @@ class GrammarCompiler:
         return lark
 
 
-def _answer(schema: Schema) -> Turn:
-    return Turn(Opening(), Constraint("json_schema", json.dumps(schema)), None, {}, "auto", False)
+def _answer(schema: Schema) -> TurnSpec:
+    return TurnSpec(
+        Opening(), Constraint("json_schema", json.dumps(schema)), None, {}, "auto", False
+    )
 
 
 @contextmanager

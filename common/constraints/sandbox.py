@@ -8,10 +8,11 @@ import signal
 import socket
 import subprocess
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from cachetools import LRUCache
 
 from ..errors import EnginebayError, EngineError, Interrupted, InvalidRequest
 from ..limits import MIB, Limits
@@ -47,6 +48,13 @@ class _Compilation:
     num_requests: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class _Outcome:
+    result: CompiledGrammar | str
+    """A text is the message of a refusal."""
+    size: int
+
+
 class GrammarSandbox:
     """One for each model. The worker starts with the first grammar.
 
@@ -65,25 +73,21 @@ class GrammarSandbox:
         small = Allowance(1, min(64 * MIB, whole.num_bytes))
         self._lanes = _Lane(small, asyncio.Semaphore(2)), _Lane(whole, asyncio.Semaphore(1))
         self._compilations: dict[TurnRequest, _Compilation] = {}
-        self._cache: OrderedDict[TurnRequest, CompiledGrammar | str] = OrderedDict()
-        """A text is the message of a refusal."""
-        self._cache_bytes = 0
+        self._cache = LRUCache[TurnRequest, _Outcome](CACHE_BYTES, lambda outcome: outcome.size)
 
     async def compile(self, request: TurnRequest) -> CompiledGrammar:
         compilation = self._compilations.setdefault(request, _Compilation())
         compilation.num_requests += 1
         try:
             async with compilation.lock:
-                if request not in self._cache:
-                    await self._compile_into_cache(request)
+                outcome = self._cache.get(request) or await self._compile_into_cache(request)
         finally:
             compilation.num_requests -= 1
             if not compilation.num_requests:
                 del self._compilations[request]
-        self._cache.move_to_end(request)
-        if isinstance(result := self._cache[request], str):
-            raise InvalidRequest(result)
-        return result
+        if isinstance(outcome.result, str):
+            raise InvalidRequest(outcome.result)
+        return outcome.result
 
     async def check(self, checks: list[Check]) -> None:
         await self._run(checks, "validating the output against its schema")
@@ -94,17 +98,16 @@ class GrammarSandbox:
             if self._worker:
                 await self._worker.kill()
 
-    async def _compile_into_cache(self, request: TurnRequest) -> None:
+    async def _compile_into_cache(self, request: TurnRequest) -> _Outcome:
         try:
             result = await self._run(request, "compiling the grammar")
         except InvalidRequest as error:
             result = str(error)
-        while self._cache and (
-            len(self._cache) >= CACHE_ENTRIES or self._cache_bytes > CACHE_BYTES
-        ):
-            self._cache_bytes -= _size(*self._cache.popitem(last=False))
-        self._cache[request] = result
-        self._cache_bytes += _size(request, result)
+        # The schemas to validate against are no larger than the request's own.
+        size = 2 * request.size + len(result if isinstance(result, str) else result.lark)
+        least = CACHE_BYTES // CACHE_ENTRIES
+        outcome = self._cache[request] = _Outcome(result, min(max(size, least), CACHE_BYTES))
+        return outcome
 
     async def _run(self, job: Job, activity: str) -> Any:
         for lane in self._lanes:
@@ -142,11 +145,6 @@ class GrammarSandbox:
     def _check_is_open(self) -> None:
         if self._is_closed:
             raise Interrupted("the model was unloaded before this request finished")
-
-
-def _size(request: TurnRequest, result: CompiledGrammar | str) -> int:
-    """The schemas to validate against are no larger than the request's own."""
-    return 2 * request.size + len(result if isinstance(result, str) else result.lark)
 
 
 class _Worker:

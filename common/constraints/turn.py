@@ -5,14 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..parsing import ReasoningFormat, ToolFormat
-from ..parsing.answer import openers_of
-from ..parsing.formats import HARMONY
-from ..parsing.syntax import Block, CallSyntax, Channels, channels_of, for_prompt, marker_of
-from . import lexemes, structural_tag
-from .grammar import Expr, LarkWriter, optional, quoted, regex, repeat
+from ..parsing.formats.syntax import (
+    CallSyntax,
+    Channels,
+    ReasoningBlock,
+    channels_of,
+    for_prompt,
+    marker_of,
+)
+from ..parsing.formats.tool_calls import HARMONY
+from ..parsing.turn.answer import openers_of
+from .grammar import lexemes, structural_tag
+from .grammar.tool_calls import Calls, bare_start
+from .grammar.values import json_value
+from .grammar.writer import Expr, LarkWriter, optional, quoted, regex, repeat
 from .request import Constraint, Mode
-from .tool_calls import Calls, bare_start
-from .values import json_value
 
 _GAP = Expr(r"/\n{1,2}/?")  # what templates put after a marker
 _NEXT_MESSAGE = "<|start|>assistant"
@@ -22,8 +29,8 @@ _NEXT_MESSAGE = "<|start|>assistant"
 class Opening:
     """All that a grammar needs to know about the prompt, so that grammars can be cached."""
 
-    opened: Block | None = None
-    may_open: tuple[Block, ...] = ()
+    opened: ReasoningBlock | None = None
+    may_open: tuple[ReasoningBlock, ...] = ()
     wrappers: tuple[tuple[str, str], ...] = ()
     is_harmony: bool = False
     channels: Channels | None = None
@@ -50,7 +57,7 @@ class Opening:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class TurnSpec:
     """Its schemas, in the constraint and in the tools, are canonical and can be enforced."""
 
     opening: Opening
@@ -61,7 +68,7 @@ class Turn:
     parallel: bool
 
 
-def write_turn(grammar: LarkWriter, turn: Turn) -> str:
+def write_turn(grammar: LarkWriter, turn: TurnSpec) -> str:
     if turn.opening.is_harmony:
         return grammar.render(_harmony(grammar, turn))
     if turn.opening.channels:
@@ -92,13 +99,13 @@ def _closer(grammar: LarkWriter, marker: str) -> Expr:
     return grammar.choice([grammar.sequence(marker), grammar.sequence("\n", marker)])
 
 
-def _closing_tokens(grammar: LarkWriter, turn: Turn) -> str:
+def _closing_tokens(grammar: LarkWriter, turn: TurnSpec) -> str:
     """Kimi K3 closes its answer before its calls and its message after them, even if empty."""
     closers = [closer for _, closer in turn.opening.wrappers if grammar.specials.occur_in(closer)]
     return " ".join(optional(grammar.sequence(closer)) for closer in closers)
 
 
-def _thoughts(grammar: LarkWriter, block: Block) -> Expr:
+def _thoughts(grammar: LarkWriter, block: ReasoningBlock) -> Expr:
     text = grammar.text(block.close)
     gap = Expr(r"/[ \n]/?") if block.close[0].endswith(":") else _GAP
     return Expr(f"{grammar.choice(grammar.through(text, close) for close in block.close)} {gap}")
@@ -117,7 +124,7 @@ def _constrained(grammar: LarkWriter, constraint: Constraint) -> Expr:
             return structural_tag.translate(grammar, structural_tag.load(source))
 
 
-def _body(grammar: LarkWriter, turn: Turn) -> Expr:
+def _body(grammar: LarkWriter, turn: TurnSpec) -> Expr:
     answers = [_constrained(grammar, turn.constraint)] if turn.constraint else []
     if turn.tool_format is None:
         return answers[0]
@@ -147,11 +154,11 @@ def _body(grammar: LarkWriter, turn: Turn) -> Expr:
     return grammar.rule(f"{repeat(block, 0, None if turn.parallel else 1)} {text}")
 
 
-def _calls(grammar: LarkWriter, dialect: CallSyntax, turn: Turn) -> Calls:
+def _calls(grammar: LarkWriter, dialect: CallSyntax, turn: TurnSpec) -> Calls:
     return Calls(grammar, dialect, turn.tools, turn.parallel)
 
 
-def _channels(grammar: LarkWriter, turn: Turn, channels: Channels) -> Expr:
+def _channels(grammar: LarkWriter, turn: TurnSpec, channels: Channels) -> Expr:
     """A message of reasoning, then an answer or calls, which may have a preamble."""
     dialects = turn.tool_format.dialects if turn.tool_format else ()
     text = grammar.text([*channels.ends, channels.start, *openers_of(dialects).usual])
@@ -176,7 +183,7 @@ def _channels(grammar: LarkWriter, turn: Turn, channels: Channels) -> Expr:
     return Expr(f"{start} {message(channels.thinking)} {grammar.choice(endings)} {end}")
 
 
-def _harmony(grammar: LarkWriter, turn: Turn) -> Expr:
+def _harmony(grammar: LarkWriter, turn: TurnSpec) -> Expr:
     """Harmony: analysis, then a final message or one call, which may have a preamble."""
     text = grammar.text(["<|end|>", "<|start|>", "<|channel|>", "<|call|>", "<|return|>"])
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from ..parsing import Formats, ToolFormat
-from ..parsing.formats import GENERAL
-from ..parsing.syntax import for_prompt
+from ..parsing.formats.syntax import for_prompt
+from ..parsing.formats.tool_calls import GENERAL
 from .request import Constraint, Mode, ToolChoice
-from .schemas import check_nesting
+from .schema.schemas import check_nesting
 from .turn import Opening
 
 _AUTO = ToolChoice()
@@ -44,6 +44,7 @@ def request_turn(
     tools: Sequence[Mapping[str, Any]] = (),
     choice: ToolChoice = _AUTO,
     parallel_calls: bool = True,
+    finishes_calls: bool = False,
 ) -> TurnRequest | None:
     """None if nothing needs constraining.
 
@@ -58,7 +59,7 @@ def request_turn(
     elif choice.mode == "none":
         tool_format = None if constraint else tool_format
         offered, binding = dict.fromkeys(offered), []
-    elif constraint is None and parallel_calls and not binding:
+    elif constraint is None and parallel_calls and not (binding or finishes_calls):
         return None
     if binding and tool_format is None:
         raise InvalidRequest(

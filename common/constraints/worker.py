@@ -19,6 +19,7 @@ from dataclasses import replace
 import jsonschema_rs  # noqa: F401  # pyright: ignore[reportUnusedImport]  # Or each fork would.
 import psutil
 
+from ..allocator import return_freed_memory
 from ..errors import EnginebayError
 from ..limits import MIB
 from .checks import run_checks
@@ -35,6 +36,9 @@ def main() -> None:
         compile_ = GrammarCompiler(*pickle.load(sys.stdin.buffer)).compile
     except EnginebayError as error:
         compile_ = _raising(error)
+    held = _private_bytes()
+    return_freed_memory()
+    slack = held - _private_bytes()
     gc.freeze()  # A collection in a fork would copy every page that holds an object.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the forks.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
@@ -42,7 +46,7 @@ def main() -> None:
             if os.fork() == 0:
                 try:
                     control.close()
-                    _serve(connection, compile_)
+                    _serve(connection, compile_, slack)
                 finally:
                     os._exit(0)
     os.killpg(0, signal.SIGKILL)  # The front process is gone, so nobody waits for the forks.
@@ -55,14 +59,14 @@ def _raising(error: EnginebayError) -> Compile:
     return compile_
 
 
-def _serve(connection: socket.socket, compile_: Compile) -> None:
+def _serve(connection: socket.socket, compile_: Compile, slack: int) -> None:
     connection.setblocking(True)
     connection.sendall(os.getpid().to_bytes(PID_BYTES))
     job: Job
     job, allowance = pickle.load(connection.makefile("rb"))
     log = os.fdopen(os.dup(2), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust's last words may quote the grammar.
-    _restrict(allowance)
+    _restrict(allowance, slack)
     try:
         answer = _measured(compile_, job) if isinstance(job, TurnRequest) else run_checks(job)
     except EnginebayError as error:
@@ -78,12 +82,20 @@ def _serve(connection: socket.socket, compile_: Compile) -> None:
 
 def _measured(compile_: Compile, request: TurnRequest) -> CompiledGrammar:
     """Freed memory stays with the process, so its growth is close to the peak."""
-    before = psutil.Process().memory_info().vms
+    before = _private_bytes()
     grammar = compile_(request)
-    return replace(grammar, num_bytes=max(psutil.Process().memory_info().vms - before, 0))
+    return replace(grammar, num_bytes=max(_private_bytes() - before, 0))
 
 
-def _restrict(allowance: Allowance) -> None:
+def _private_bytes() -> int:
+    """What is resident, less the libraries' code."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)  # Only Linux tells them apart.
+
+
+def _restrict(allowance: Allowance, slack: int) -> None:
+    """`slack` is free heap, left by building the vocabulary. A fork can fill it without growing."""
+    growth = max(allowance.num_bytes - slack, allowance.num_bytes // 4)
     # An engine compiles the grammar again on a thread, whose stack is as large as this limit, or
     # 2 MiB without one. What fits in half of that here cannot overflow there.
     stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
@@ -92,7 +104,7 @@ def _restrict(allowance: Allowance) -> None:
         (resource.RLIMIT_CORE, 0),
         (resource.RLIMIT_STACK, stack // 2),
         (resource.RLIMIT_CPU, allowance.seconds),
-        (resource.RLIMIT_AS, psutil.Process().memory_info().vms + allowance.num_bytes),
+        (resource.RLIMIT_AS, psutil.Process().memory_info().vms + growth),
     ):
         with contextlib.suppress(ValueError):  # The process already has a lower limit.
             resource.setrlimit(kind, (amount, amount))

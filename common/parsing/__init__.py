@@ -1,25 +1,23 @@
 """Splits model output into content, reasoning and tool calls. It needs only the standard library.
 
-    formats.py, reasoning_formats.py    the tables of formats; syntax.py explains their columns
-    names.py, detect.py, sample.py      how a row is chosen
-    parser.py, harmony.py, channels.py  the whole output: reasoning, then the answer
-    answer.py, code_spans.py            text with sections of calls, and examples of calls in code
-    call_reader.py, tools.py            one call, and the repairs that its tool's schema allows
-    json_values.py, literals.py, tagged.py, elements.py     arguments, in each notation
-    scanner.py, spelling.py             the input, with hold-back
-    writing.py                          the other direction, for past calls in a prompt
+    parser.py, prefill.py       the whole output, and output that continues a prefill
+    response_template.py        the same through transformers, for a format that has no row
+    detect.py, sample.py        how a model's formats are chosen
+    writing.py                  the other direction, for past calls in a prompt
+    turn/, arguments/           the readers of its parts; the first uses the second
+    stream/, formats/           what all readers share: their input and output, and the tables
 
 Readers are generators that yield when they need more input. Each therefore reads like a parser of
 whole text, and there is no second code path for streams.
 """
 
 from .detect import Formats, choose_formats
-from .events import CallArguments, CallEnd, CallFailed, CallStart, Content, Event, Reasoning
-from .formats import TOOL_FORMATS
+from .formats.reasoning import REASONING_FORMATS
+from .formats.syntax import ReasoningFormat, ToolFormat
+from .formats.tool_calls import TOOL_FORMATS
 from .parser import OutputParser, starts_in_reasoning
-from .reasoning_formats import REASONING_FORMATS
-from .syntax import ReasoningFormat, ToolFormat
-from .whole import ToolCall, WholeCalls
+from .stream.events import CallArguments, CallEnd, CallFailed, CallStart, Content, Event, Reasoning
+from .stream.whole import ToolCall, WholeCalls
 
 __all__ = [
     "REASONING_FORMATS",

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
-from .formats import GENERAL, HARMONY, TOOL_FORMATS
-from .names import NONE, REASONING_NAMES, RESPONSE_TEMPLATE, TOOL_NAMES, normalize
-from .reasoning_formats import REASONING_FORMATS
+from .formats.names import NONE, REASONING_NAMES, RESPONSE_TEMPLATE, TOOL_NAMES, normalize
+from .formats.reasoning import REASONING_FORMATS
+from .formats.syntax import ReasoningFormat, ToolFormat, marker_of
+from .formats.tool_calls import GENERAL, HARMONY, TOOL_FORMATS
 from .sample import Sample, best_fit
-from .syntax import ReasoningFormat, ToolFormat, marker_of
 
 # A rule is a format and the strings that a template must all hold. The first match wins.
 _Rules = tuple[tuple[str, ...], ...]

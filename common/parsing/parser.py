@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .answer import AnswerReader, LastThought, openers_of
-from .channels import ChannelReader
-from .events import Content, Event, Reasoning
-from .formats import HARMONY
-from .harmony import HarmonyReader
-from .scanner import Machine, Reader, Scanner, markers
-from .sink import EventSink
-from .syntax import Block, ReasoningFormat, ToolFormat, channels_of, for_prompt
-from .tools import Tools
+from .arguments.tools import Tools
+from .formats.syntax import ReasoningBlock, ReasoningFormat, ToolFormat, channels_of, for_prompt
+from .formats.tool_calls import HARMONY
+from .stream.events import Content, Event, Reasoning
+from .stream.scanner import Machine, Reader, Scanner, markers
+from .stream.sink import EventSink
+from .turn.answer import AnswerReader, LastThought, openers_of
+from .turn.channels import ChannelReader
+from .turn.harmony import HarmonyReader
 
 _NO_REASONING = ReasoningFormat("none", ())
 
@@ -122,7 +122,7 @@ class _BlockReader:
         reader = AnswerReader(scanner, self._output, self._openers, self._tools)
         yield from reader.answer(openers, self._closers)
 
-    def _think(self, scanner: Scanner, block: Block) -> Reader[None]:
+    def _think(self, scanner: Scanner, block: ReasoningBlock) -> Reader[None]:
         output = self._output
         yield from scanner.skip_blanks()
         while (yield from scanner.accept(block.open)):
@@ -140,7 +140,7 @@ class _BlockReader:
             output.content.write("".join(output.reasoning.said))
 
     def _read_thoughts(
-        self, scanner: Scanner, block: Block
+        self, scanner: Scanner, block: ReasoningBlock
     ) -> Reader[tuple[str, LastThought | None]]:
         """Reads up to the block's closer, and returns that, or "" if the output ends first."""
         last: LastThought | None = None

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from .events import CallEnd, CallFailed, CallStart, Content, Event, Reasoning
-from .syntax import ReasoningFormat, for_prompt
+from .formats.syntax import ReasoningFormat, for_prompt
+from .stream.events import CallEnd, CallFailed, CallStart, Content, Event, Reasoning
 
 
 class Parser(Protocol):

@@ -8,24 +8,17 @@ from typing import Any
 
 from ..json_types import is_list
 from . import Content, Event, Reasoning
-from .json_values import encodable, is_object
-from .sink import EventSink
+from .arguments.json_values import encodable, is_object
+from .stream.sink import EventSink
 
 _CALLS = "tool_calls"
+_BETWEEN = "between_fields"
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 
 
-def _parser_class() -> Any:
-    return import_module("transformers.utils.chat_parsing").ResponseParser
-
-
-def available() -> bool:
-    """Whether the installed transformers has the parser. Some engines pin an older one."""
-    try:
-        _parser_class()
-    except (ImportError, AttributeError):
-        return False
-    return True
+def _new_parser(template: dict[str, Any], prompt: str, tools: Any = None) -> Any:
+    parsing: Any = import_module("transformers.utils.chat_parsing")  # It takes a second.
+    return parsing.ResponseParser(template, prefix=prompt, tools=tools)
 
 
 class ResponseTemplateParser:
@@ -66,7 +59,7 @@ class ResponseTemplateParser:
         return _merged(self._output.take())
 
     def _new_parser(self, prompt: str) -> Any:
-        return _parser_class()(self._template, prefix=prompt, tools=self._tools)
+        return _new_parser(self._template, prompt, self._tools)
 
     def _give_up(self) -> None:
         self._output.content.write("".join(self._unaccounted))
@@ -118,51 +111,60 @@ class ResponseTemplateParser:
 
 
 class ResponseAnswerStart:
-    """Like `AnswerStart`, for reasoning whose markers only the `response_template` knows."""
+    """Like `AnswerStart`, for reasoning whose markers only the `response_template` knows.
+
+    Such reasoning may also begin after the answer has, so all of the output is followed.
+    """
 
     def __init__(self, hf_tokenizer: Any, prompt: str) -> None:
-        template = _without_calls(hf_tokenizer.response_template)
+        self._template = _without_calls(hf_tokenizer.response_template)
+        fields: dict[str, Any] = self._template["fields"]
+        if all({"open", "open_pattern"} & field.keys() for field in fields.values()):
+            fields[_BETWEEN] = {}  # Or the parser would say nothing of text outside the fields.
         try:
-            self._parser = _parser_class()(template, prefix=prompt)
+            self._parser = _new_parser(self._template, prompt)
         except ValueError:  # a field in the prompt cannot be read
-            self._parser = _parser_class()(template, prefix="")
+            self._parser = _new_parser(self._template, "")
         self._undecided = ""
-        self._has_reasoned = False
+        self._has_reasoned = self._in_answer = False
         self.is_found = False
 
-    def split(self, text: str) -> tuple[str, str]:
-        """The reasoning and the answer in `text`. What is still undecided comes out later."""
-        reasoning: list[str] = []
-        characters = iter(text)
-        while not self.is_found and (character := next(characters, "")):
+    def split(self, text: str) -> list[str]:
+        """Runs of reasoning and of answer, in turn. What is still undecided comes out later."""
+        runs: list[str] = []
+        for character in text:
             self._undecided += character
+            events: list[dict[str, Any]] = []
             try:
-                reasoning += map(self._take_reasoning, self._parser.feed(character))
+                events = self._parser.feed(character)
             except Exception:  # a template's content readers may raise anything
-                self.is_found = True
-        return "".join(reasoning), self._take_rest() + "".join(characters) if self.is_found else ""
+                self._parser = _new_parser(self._template, "")
+            for event in events:
+                runs += self._take(event)
+        return runs
 
     def finish(self) -> tuple[str, str]:
-        rest = self._take_rest()
-        return (rest, "") if self._has_reasoned else ("", rest)
+        rest, self._undecided = self._undecided, ""
+        return (rest, "") if self._has_reasoned and not self._in_answer else ("", rest)
 
-    def _take_reasoning(self, event: dict[str, Any]) -> str:
-        """The undecided text that this event shows to come before the answer."""
-        if self.is_found or event["type"] != "region_chunk":
-            return ""
+    def _take(self, event: dict[str, Any]) -> tuple[str, str]:
+        """The undecided text that this event shows to be reasoning, and then answer."""
+        if event["field"] in _REASONING_FIELDS:
+            self._in_answer = False
+        if event["type"] != "region_chunk":
+            return "", ""
         before, chunk, after = self._undecided.rpartition(event["text"])
         if event["field"] in _REASONING_FIELDS:
             self._has_reasoned, self._undecided = True, after
-            return before + chunk
-        self.is_found = bool(event["text"].strip())
-        if not (self.is_found and (self._has_reasoned or before.strip())):
-            return ""
-        self._undecided = chunk + after
-        return before
-
-    def _take_rest(self) -> str:
-        rest, self._undecided = self._undecided, ""
-        return rest
+            return before + chunk, ""
+        if self._in_answer:
+            self._undecided = after
+            return "", before + chunk
+        if not chunk.strip() or event["field"] == _BETWEEN:
+            return "", ""
+        self._in_answer = self.is_found = True
+        self._undecided = after
+        return (before, chunk) if self._has_reasoned or before.strip() else ("", before + chunk)
 
 
 def _without_calls(template: dict[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .arguments.tools import decode_object
+from .formats.syntax import CallSyntax, ToolFormat, for_prompt, marker_of
 from .parser import OutputParser
-from .syntax import CallSyntax, ToolFormat, for_prompt, marker_of
-from .tools import decode_object
-from .whole import WholeCalls
+from .stream.whole import WholeCalls
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..json_types import is_dict, is_list
-from .schema import type_of
-from .syntax import (
+from .arguments.schema import type_of
+from .formats.syntax import (
     CDATA_CLOSE,
     CDATA_OPEN,
     CallSyntax,
     Elements,
     Envelope,
-    Gemma,
-    Json,
-    Python,
+    GemmaLiterals,
+    JsonObject,
+    PythonLiterals,
     Tagged,
 )
 
@@ -50,12 +50,12 @@ def _write_call(
         case Envelope(name_key, arguments_key, counter_key):
             counter = {counter_key: str(index)} if counter_key else {}
             body = _json({**counter, name_key: name, arguments_key: arguments})
-        case Json():
+        case JsonObject():
             body = _json(arguments)
-        case Python(json_spelling):
+        case PythonLiterals(json_spelling):
             spell = _json if json_spelling else repr
             body = f"({', '.join(f'{key}={spell(value)}' for key, value in arguments.items())})"
-        case Gemma(quote):
+        case GemmaLiterals(quote):
             body = _gemma(dict(arguments), quote)
         case Elements(prefix):
             body = _elements(dict(arguments), prefix)

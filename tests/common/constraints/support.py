@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from enginebay.common.constraints.compiler import GrammarCompiler
 from enginebay.common.constraints.turn_request import request_turn
 from enginebay.common.parsing import REASONING_FORMATS, TOOL_FORMATS, Formats
-from enginebay.common.parsing.syntax import for_prompt
+from enginebay.common.parsing.formats.syntax import for_prompt
 
 _MARKER = re.compile(
     r"｜DSML｜|\]<\]minimax\[>\[|<\|\"\|>|\[/?[A-Z_]+\]|<(?!/?(?:func|param|invoke))[^<>\s{=\"']+>"

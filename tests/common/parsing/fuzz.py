@@ -1,7 +1,7 @@
 """A coverage-guided fuzzer for the parser. It is not part of `make test`.
 
     pip install atheris
-    python -m tests.parsing.fuzz -max_total_time=120
+    python -m tests.common.parsing.fuzz -max_total_time=120
 
 A byte of input is an ASCII character, or from 128 up one of the format's own fragments.
 """
@@ -10,7 +10,7 @@ import sys
 from functools import cache
 
 from enginebay.common.parsing import REASONING_FORMATS, TOOL_FORMATS
-from enginebay.common.parsing.syntax import Tagged, for_prompt, pieces
+from enginebay.common.parsing.formats.syntax import Tagged, for_prompt, pieces
 from tests.common.parsing.support import DIALECTS, collect, make_parser, random_chunks, render
 
 _CALL = ("forecast", {"town": "Oslo", "days": [3, {"a": None}]})

@@ -15,7 +15,7 @@ from enginebay.common.parsing import (
     WholeCalls,
     choose_formats,
 )
-from enginebay.common.parsing.syntax import for_prompt
+from enginebay.common.parsing.formats.syntax import for_prompt
 from enginebay.common.parsing.writing import write_calls
 
 # Model-labelled: the expected answers were written from the formats' rules, not by running models.

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from enginebay.common.parsing import REASONING_FORMATS, TOOL_FORMATS, scanner
-from enginebay.common.parsing.schema import type_of
-from enginebay.common.parsing.syntax import Elements, Gemma, Tagged, marker_of
+from enginebay.common.parsing import REASONING_FORMATS, TOOL_FORMATS
+from enginebay.common.parsing.arguments.schema import type_of
+from enginebay.common.parsing.formats.syntax import Elements, GemmaLiterals, Tagged, marker_of
+from enginebay.common.parsing.stream import scanner
 from tests.common.parsing.fuzz import check, fragments
 from tests.common.parsing.support import (
     DIALECTS,
@@ -59,7 +60,7 @@ def test_markers_inside_a_string_are_data(key):
     text = " and ".join([dialect.close, dialect.tail, dialect.open, dialect.head, "</think>"])
     if isinstance(dialect.arguments, Tagged):
         text = f"{marker_of(dialect.arguments.after)} then {text}"
-    if not isinstance(dialect.arguments, Tagged | Gemma):
+    if not isinstance(dialect.arguments, Tagged | GemmaLiterals):
         text += render(dialect, [("clock", {})])
     calls = [("save", {"text": text})]
     assert collect(make_parser(name, "think"), render(dialect, calls)) == Result(calls=calls)

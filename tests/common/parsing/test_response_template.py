@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from enginebay.common.parsing.response_template import ResponseTemplateParser, available
+from enginebay.common.parsing.response_template import ResponseTemplateParser
 from tests.common.parsing.support import TOOLS, Result, collect
 
 JSON_CALLS = {
@@ -38,7 +38,6 @@ def parse(text, prompt="<bot>", tools=TOOLS, calls=JSON_CALLS):
 
 
 def test_reasoning_content_and_calls():
-    assert available()
     assert parse(f"<hm>Easy.</hm>\nSure.{CALL}\n{CALL}") == Result("Sure.", "Easy.", [OSLO, OSLO])
     assert parse("Easy.</hm>Yes.", prompt="<bot><hm>") == Result("Yes.", "Easy.")
 
