@@ -13,16 +13,35 @@ EnginebayError              INTERNAL             500
 │  ├─ HubUnavailable        INVALID_ARGUMENT     500   the hub did not answer, or refused
 │  └─ NotServed             INVALID_ARGUMENT     500   a kind of model for LocalAI's own backends
 ├─ Interrupted              ABORTED              503   the model was unloaded under the request
+│  └─ FilesChanged          UNAVAILABLE          503   it is being loaded again, from new files
 ├─ EngineError              INTERNAL             500   one request failed; the engine lives
 └─ EngineDead               UNAVAILABLE          503   the engine died under the request
 """
 
+import re
 from typing import ClassVar
+
+_QUOTED = re.compile(r"""(?<!\w)(['"])((?:\\.|(?!\1).)*+)\1?""", re.DOTALL)
+_SHORT_NAME = re.compile(r"[\w./:\[\]-]{0,32}")
 
 
 class EnginebayError(Exception):
     grpc_status: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
+    is_logged = False
+
+    @property
+    def cause(self) -> str:
+        """The message for the log, without what it quotes of the request.
+
+        A message has such text in quotes, or after a colon. A short name in quotes is kept.
+        """
+        text = _QUOTED.sub(
+            lambda q: q[0] if _SHORT_NAME.fullmatch(q[2]) else "'...'", str(self)[:2000]
+        )
+        first, *rest = text.split(": ")
+        is_label = rest and " " not in first  # As in "Images[2]: it is too large".
+        return (f"{first}: {rest[0]}" if is_label else first)[:400]
 
 
 class InvalidRequest(EnginebayError):
@@ -82,6 +101,10 @@ class NotServed(LoadError):
 class Interrupted(EnginebayError):
     grpc_status = "ABORTED"
     http_status = 503
+
+
+class FilesChanged(Interrupted):
+    grpc_status = "UNAVAILABLE"
 
 
 class EngineError(EnginebayError):

@@ -59,6 +59,24 @@ async def run_to_its_end(
         raise
 
 
+def run_detached(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    """For work that cannot be interrupted, such as a download. A cancel abandons its thread.
+
+    In a pool, that thread would hold a worker and delay the process's exit.
+    """
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*args))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="detached", daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
 def check_cancelled() -> None:
     """For long loops on a thread: raises once the request that they work for is gone."""
     if (cancelled := _cancelled.get()) and cancelled.is_set():

@@ -31,6 +31,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_media_bytes: int = 1024 * MIB
     max_video_frames: int = 32
     max_video_pixels: int = 50_000_000_000
+    max_pdf_seconds: int = 20
     max_stop_strings: int = 256
     max_top_logprobs: int = 20
     max_choices: int = 128

@@ -5,6 +5,8 @@ import logging
 import os
 from datetime import UTC, datetime
 
+from .errors import EnginebayError
+
 LEVEL_VARIABLE = "ENGINEBAY_LOG_LEVEL"
 FORMAT_VARIABLE = "ENGINEBAY_LOG_FORMAT"
 
@@ -39,6 +41,13 @@ def configure_logging() -> None:
     handler.setFormatter(JsonFormatter() if is_json else TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("enginebay").setLevel(os.environ.get(LEVEL_VARIABLE, "info").upper())
+
+
+def log_refusal(error: EnginebayError, status: object) -> None:
+    """Once a request has been admitted, its own line has the cause."""
+    if not error.is_logged:
+        fields = {"status": status, "cause": error.cause}
+        logging.getLogger("enginebay.requests").info("refused", extra={"fields": fields})
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

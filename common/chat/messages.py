@@ -10,6 +10,7 @@ import msgspec
 from ..engine import Modality
 from ..errors import InvalidRequest
 from ..json_types import is_dict, is_list
+from ..text.json_input import decode_json
 
 Tool = Mapping[str, Any]
 """OpenAI's `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
@@ -20,6 +21,8 @@ class MediaSlot:
     """Where in a message the request's next media item stands."""
 
     modality: Modality
+    number: int = field(default=0, compare=False)
+    """Set only to follow the slot while messages are rearranged."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,11 @@ class Chat:
     messages: Sequence[Message]
     variables: Mapping[str, Any] = field(default_factory=dict[str, Any])
     """For the template, such as `enable_thinking`. They come from the client."""
+    listed_tools: Sequence[Tool] = ()
+    """What the template lists, if that is not the request's tools as they are.
+
+    A tool that joins later is described where it does, so the prompt's start stays cached.
+    """
 
 
 def joined_text_parts(parts: Sequence[str | MediaSlot]) -> list[str | MediaSlot]:
@@ -72,7 +80,7 @@ def decode_arguments(call: PastCall) -> dict[str, Any]:
     if not isinstance(call.arguments, str):
         return dict(call.arguments)
     try:
-        return msgspec.json.decode(call.arguments.strip() or "{}", type=dict[str, Any])
+        return msgspec.convert(decode_json(call.arguments.strip() or "{}"), dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
         # The model wrote this once. It should see it again, and the conversation go on.
         return {"input": call.arguments}

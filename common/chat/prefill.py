@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import InvalidRequest
-from ..parsing.syntax import ReasoningFormat, for_prompt
+from ..parsing.formats.syntax import ReasoningFormat, for_prompt
 from .messages import Message
 
 Render = Callable[[Sequence[Message], bool], str]

@@ -103,7 +103,12 @@ class _Prober:
             self._settle([developer, QUESTION], has_developer_role=(True, False))
         second, late = Message("system", "probe-second"), Message("system", "probe-late")
         history = [SYSTEM, developer, second, QUESTION, ANSWER, late, FOLLOW_UP]
-        self._settle(history, system=("anywhere", "first", "in_first_question"))
+        # DeepSeek's templates take a system message anywhere, but move its text to the top.
+        is_in_place = (
+            late.text in _attempt(self._render, history, self.traits).partition(ANSWER.text)[2]
+        )
+        places = ("anywhere", "first", "in_first_question")
+        self._settle(history, system=places if is_in_place else places[1:])
 
     def probe_tools(self) -> None:
         for tools in dict.fromkeys((self.traits.tools, "with_system", "described")):

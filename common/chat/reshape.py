@@ -28,15 +28,48 @@ class _Round:
 def reshape(messages: Sequence[Message], traits: TemplateTraits) -> list[Message]:
     if not traits.has_developer_role:
         messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
-    others = [m for m in messages if m.role not in INSTRUCTION_ROLES]
-    shaped = list(_shape_calls(messages if traits.system == "anywhere" else others, traits))
+    instructions: list[Message] = []
+    if traits.system != "anywhere":
+        instructions = list(itertools.takewhile(lambda m: m.role in INSTRUCTION_ROLES, messages))
+        messages = _with_instructions_as_text(messages[len(instructions) :])
+    shaped = list(_shape_calls(messages, traits))
     if traits.must_alternate:
         shaped = _merge_neighbours(shaped)
     shaped = list(_fill_gaps(shaped, traits))
-    instructions = [m for m in messages if m.role in INSTRUCTION_ROLES]
-    if instructions and traits.system != "anywhere":
-        return _place_instructions(_merged(instructions), shaped, traits)
-    return shaped
+    return _place_instructions(_merged(instructions), shaped, traits) if instructions else shaped
+
+
+def media_order(messages: Sequence[Message], traits: TemplateTraits) -> list[int]:
+    """The indexes of the messages' media items, in the order in which `reshape` leaves them."""
+    numbers = itertools.count()
+
+    def numbered(part: str | MediaSlot) -> str | MediaSlot:
+        return part if isinstance(part, str) else replace(part, number=next(numbers))
+
+    shaped = reshape([replace(m, content=tuple(map(numbered, m.parts))) for m in messages], traits)
+    return [part.number for m in shaped for part in m.parts if isinstance(part, MediaSlot)]
+
+
+def _with_instructions_as_text(messages: Sequence[Message]) -> list[Message]:
+    """A late system message stays where it is, since at the top it would undo the prefix cache.
+
+    It joins the question or result before it. As a question of its own, it would make many
+    templates drop the reasoning of the calls so far.
+    """
+    groups: list[list[Message]] = []
+    notes: list[Message] = []
+    for message, following in itertools.zip_longest(messages, messages[1:]):
+        if message.role in INSTRUCTION_ROLES:
+            notes.append(Message("user", ("<system>\n", *message.parts, "\n</system>")))
+        else:
+            groups.append([message])
+        # Nothing may come between a call and its results.
+        if notes and not (following and following.role in ("tool", *INSTRUCTION_ROLES)):
+            if groups[-1][0].role == "assistant":
+                groups.append([])
+            groups[-1] += notes
+            notes = []
+    return [_merged(group) for group in groups]
 
 
 def _place_instructions(

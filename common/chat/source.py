@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..config.checkpoint import read_object
+from ..config.json_files import read_object
 from ..errors import LoadError
 from ..json_types import is_list
 

@@ -1,25 +1,30 @@
 """The checkpoint's chat template."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ..engine import Modality
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, Unsupported
 from ..parsing import Formats, choose_formats
-from ..parsing.formats import GENERAL
+from ..parsing.formats.syntax import for_prompt
+from ..parsing.formats.tool_calls import GENERAL
 from ..parsing.sample import Sample, best_fit
-from ..parsing.syntax import for_prompt
 from .history import write_conversation
 from .messages import Chat, Message, Tool
 from .prefill import Rendered, continue_message
-from .probe import probe_placeholder, probe_sample, probe_traits
+from .probe import QUESTION, probe_placeholder, probe_sample, probe_traits
+from .reshape import media_order
 from .sandbox import GLOBAL_NAMES, compile_template
 from .source import ChatTemplateSource, split_template
 from .traits import TemplateTraits
 
 log = logging.getLogger(__name__)
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ChatTemplate:
@@ -40,6 +45,7 @@ class ChatTemplate:
         written = for_prompt(self.formats.tool or traits.tool_format, sample.prompt)
         self._traits = replace(traits, tool_format=written)
         self._traits_with_tools = _fitted_to_parser(self._traits, self.formats, sample)
+        self._reads_documents = "documents" in plain
 
     def render(self, chat: Chat, tools: Sequence[Tool] = ()) -> str:
         """The conversation, up to where the assistant's next turn begins."""
@@ -54,11 +60,18 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
     ) -> Rendered:
         """Variables of the same names overrule the two switches, as they do in vLLM."""
+        tools = tools and (chat.listed_tools or tools)
         variables = {k: v for k, v in chat.variables.items() if k not in self._reserved}
         if reserved := sorted(self._reserved & chat.variables.keys()):
             log.warning("a request may not set the template variables %s; left out", reserved)
         if "enable_thinking" in variables:
             variables.setdefault("thinking", variables["enable_thinking"])  # DeepSeek, Kimi.
+        if variables.get("documents") and not self._reads_documents:
+            raise Unsupported(
+                "this chat template has no place for documents; put them in a message"
+            )
+        if (effort := variables.get("reasoning_effort")) in EFFORTS:
+            variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
 
         def render(messages: Sequence[Message], opens_turn: bool) -> str:
             switch = {"add_generation_prompt": opens_turn}
@@ -69,8 +82,23 @@ class ChatTemplate:
         opens_turn = _switch(variables, "add_generation_prompt", add_generation_prompt)
         return Rendered(render(chat.messages, opens_turn))
 
+    def media_order(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+        """Which of the messages' media items each placeholder in the prompt stands for."""
+        return media_order(messages, self._traits_with_tools if tools else self._traits)
+
     def placeholder(self, modality: Modality) -> str:
         return probe_placeholder(self._render, self._traits, modality)
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        """The levels of reasoning effort that the template does not refuse."""
+        levels: list[str] = []
+        for level in EFFORTS:
+            with contextlib.suppress(InvalidRequest):
+                variables = {"reasoning_effort": level, "enable_thinking": True, "thinking": True}
+                self._render([QUESTION], (), self._traits, variables)
+                levels.append(level)
+        return levels
 
     def _render_somehow(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
@@ -117,6 +145,14 @@ def _fitted_to_parser(traits: TemplateTraits, formats: Formats, sample: Sample) 
         return replace(traits, tools="described", calls="in_content", takes_lone_results=False)
     fit = best_fit(sample, [formats.tool]) if sample.text else None
     return traits if fit and fit.is_exact else replace(traits, calls="in_content")
+
+
+def _nearest_effort(effort: str, known: Sequence[str]) -> str:
+    """Of two that are as near, the higher."""
+    wanted = EFFORTS.index(effort)
+    return min(
+        reversed(known), key=lambda level: abs(EFFORTS.index(level) - wanted), default=effort
+    )
 
 
 def _switch(variables: Mapping[str, Any], name: str, default: bool) -> bool:

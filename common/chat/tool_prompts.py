@@ -6,7 +6,7 @@ from typing import Any
 
 from ..json_types import is_dict
 from ..parsing import ToolFormat
-from ..parsing.schema import ANY, allowed_types
+from ..parsing.arguments.schema import ANY, allowed_types
 from ..parsing.writing import write_calls
 from .messages import Tool
 
@@ -35,6 +35,12 @@ def describe_tools(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
         "Its result will follow your turn. If you need no function, just answer."
     )
     return "\n\n".join([heading, *entries, rule])
+
+
+def announce_tools(tools: Sequence[Tool]) -> str:
+    """Text for the place in a conversation at which these tools join it."""
+    heading = "From here on, you can also call these functions:"
+    return "\n".join([heading, *(_json(tool["function"]) for tool in tools)])
 
 
 def list_functions(tools: Sequence[Tool]) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from ..parsing import TOOL_FORMATS, ToolFormat
-from ..parsing.formats import GENERAL
+from ..parsing.formats.tool_calls import GENERAL
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

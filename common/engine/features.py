@@ -39,6 +39,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """Set for an encoder-decoder model, whose `context_length` then limits the prompt alone."""
     vocab_size: int
     hidden_size: int
+    runtime: str | None = None
+    """How the model runs, on an engine that has several ways."""
     device: str
     dtype: str
     memory: dict[str, int] = {}

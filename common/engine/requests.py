@@ -43,7 +43,7 @@ class GenerateRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, tag
     grammar: str | None = None
     """In llguidance's Lark dialect."""
     adapter: str | None = None
-    """A key of `backends.shared.lora.stage_loras`; None is the base model."""
+    """A key of `backends.shared.lora.read_loras`; None is the base model."""
     disaggregation: Disaggregation | None = None
     group: int = 0
     """0 on a lone sequence. The `n` sequences of one request share a number, and differ only in

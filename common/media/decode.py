@@ -5,7 +5,7 @@ import hashlib
 import io
 import re
 from collections.abc import Collection, Generator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +18,8 @@ from ..engine.tensor import Tensor
 from ..errors import InvalidRequest
 from ..lanes import check_cancelled
 from ..limits import Limits
-from ..pipeline.request import InlineMedia
 from . import images
+from .inline import InlineMedia
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -46,10 +46,16 @@ class MediaCost:
     """What the decoder needs besides, for one item at a time."""
 
 
-def decode_media(items: Collection[InlineMedia], limits: Limits) -> tuple[Media, ...]:
+def decode_media(items: Collection[InlineMedia], limits: Limits) -> dict[int, Media]:
+    """By index. A tool's item that is damaged or over a limit is left out, the oldest first."""
     sizes = [_count_pixels(item, limits) for item in items] if len(items) > 1 else []
     decoder = MediaDecoder(limits, _pixels_for_each(sizes, limits.max_kept_pixels))
-    return tuple(map(decoder.decode, items))
+    decoded = {i: decoder.decode(item) for i, item in enumerate(items) if not item.is_result}
+    for index, item in reversed(list(enumerate(items))):
+        if item.is_result:
+            with suppress(InvalidRequest):
+                decoded[index] = decoder.decode(item)
+    return dict(sorted(decoded.items()))
 
 
 def estimate_cost(items: Collection[InlineMedia], limits: Limits) -> MediaCost:
@@ -67,9 +73,14 @@ def _count_pixels(item: InlineMedia, limits: Limits) -> int:
     """A video counts as all that a request may keep, since its header does not tell its length."""
     if item.modality != "image":
         return limits.max_kept_pixels if item.modality == "video" else 0
-    data = media_bytes(item)
-    with _naming(item), images.open_image(io.BytesIO(data), limits) as image:
-        return image.width * image.height
+    try:
+        data = media_bytes(item)
+        with _naming(item), images.open_image(io.BytesIO(data), limits) as image:
+            return image.width * image.height
+    except InvalidRequest:
+        if item.is_result:
+            return 0
+        raise
 
 
 def _pixels_for_each(sizes: list[int], total: int) -> int:

@@ -4,9 +4,11 @@ import contextlib
 import io
 import math
 import warnings
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from ..errors import InvalidRequest
 from ..limits import Limits
@@ -16,6 +18,9 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 MAX_SIDE = 65_535
 STRIP_PIXELS = 1 << 22
 LANCZOS_RADIUS = 3
+WHITE_LEVELS = (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
+"""What stands for white in files of 32-bit numbers, which do not say."""
+UNSIGNED = (1,)
 
 # Pillow warns from its limit to twice that, where we refuse.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -39,6 +44,9 @@ def open_image(file: io.BytesIO, limits: Limits) -> Image.Image:
 
 def read_pixels(image: Image.Image, max_pixels: int) -> np.ndarray:
     image.load()
+    if image.mode in ("I", "F"):
+        original, image = image, _from_32_bits(image)
+        original.close()
     size = scaled_size(image.width, image.height, max_pixels)
     if size != image.size:
         original, image = image, _scale_down(image, size)
@@ -88,3 +96,29 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if (transparent := image.info.get("transparency")) is not None:
         grey[levels == transparent] = 255
     return Image.fromarray(grey)
+
+
+def _from_32_bits(image: Image.Image) -> Image.Image:
+    """Grey on the usual scale that the numbers fill, or else stretched over their own range."""
+    low, high = math.inf, -math.inf
+    for strip in _strips(image):
+        finite = strip[np.isfinite(strip)]
+        low, high = float(finite.min(initial=low)), float(finite.max(initial=high))
+    white = next((level for level in WHITE_LEVELS if level >= high), math.inf)
+    if low >= 0 and white <= 8 * high:
+        low, high = 0, white
+    elif not low < high:
+        low, high = 0, 1
+    scaled = (np.nan_to_num(strip, nan=low).clip(low, high) - low for strip in _strips(image))
+    grey = [(strip * (255 / (high - low))).round().astype(np.uint8) for strip in scaled]
+    return Image.fromarray(np.concatenate(grey))
+
+
+def _strips(image: Image.Image) -> Iterator[NDArray[np.float64]]:
+    tags: Mapping[int, object] = getattr(image, "tag_v2", {})
+    # Pillow reads unsigned numbers as signed ones.
+    is_unsigned = image.mode == "I" and tags.get(TiffImagePlugin.SAMPLEFORMAT, UNSIGNED) == UNSIGNED
+    num_rows = max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, num_rows):
+        levels = np.asarray(image.crop((0, top, image.width, min(top + num_rows, image.height))))
+        yield (levels.view(np.uint32) if is_unsigned else levels).astype(np.float64)

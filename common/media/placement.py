@@ -13,22 +13,26 @@ from ..errors import InvalidRequest
 LOCALAI_MARKER = re.compile(r"<__media__>|\[vid-\d+\]")
 
 
-def place_in_messages(
-    messages: Sequence[Message], items: Sequence[Modality], placeholders: Mapping[Modality, str]
-) -> Sequence[Message]:
+def place_in_messages(messages: Sequence[Message], items: Sequence[Modality]) -> Sequence[Message]:
     """LocalAI does not say which message an item came with, so it goes to the last user turn."""
     if any(message.has_media for message in messages):
-        return messages
-    missing = _unplaced("".join(message.text for message in messages), items, placeholders)
-    if not missing:
         return messages
     turns = [index for index, message in enumerate(messages) if message.role == "user"]
     if not turns:
         raise InvalidRequest("media need a user message to go with; add one")
     last = messages[turns[-1]]
     placed = list(messages)
-    placed[turns[-1]] = replace(last, content=(*map(MediaSlot, missing), *last.parts))
+    placed[turns[-1]] = replace(last, content=(*map(MediaSlot, items), *last.parts))
     return placed
+
+
+def write_slots(messages: Sequence[Message], placeholders: Mapping[Modality, str]) -> list[Message]:
+    """The messages as plain text, with a placeholder where each item stands."""
+
+    def written(part: str | MediaSlot) -> str:
+        return part if isinstance(part, str) else placeholders[part.modality]
+
+    return [replace(each, content="".join(map(written, each.parts))) for each in messages]
 
 
 def place_in_text(

@@ -8,10 +8,11 @@ from ..config.schema import ModelConfig
 from ..constraints.sandbox import GrammarSandbox
 from ..engine import Engine
 from ..errors import Overloaded
-from ..metrics import RequestRecord, Totals
 from .admission import Admission
+from .attachments import Attachments
 from .codec import Codec
 from .defaults import usable_defaults
+from .metrics import RequestRecord, Totals
 from .planning import Plan, Planner
 from .request import Output, Request
 from .streams import interleave
@@ -27,6 +28,7 @@ class Model:
         self.tokenizer = codec.tokenizer
         self.planner = Planner(config, codec, engine.info)
         self.validator = self.planner.validator
+        self.attachments = Attachments(config, self.validator)
         self.sampling_defaults = usable_defaults(config, self.validator)
         self.budget = MemoryBudget(config.limits)
         self._grammars = GrammarSandbox(
@@ -45,9 +47,11 @@ class Model:
         A caller's mistake is raised before the first output. Closing the generator aborts the
         request, so iterate it under `aclosing`.
         """
+        request = await self.attachments.read(request)
         self.validator.check_request(request)
         with self.admit(request.id, "generate", request.n) as record:
             async with self.admission.admit(request) as admitted:
+                request.accepted.set()
                 sequences = [self._run(plan, record) for plan in admitted.plans]
                 merged = interleave(sequences, admitted.width) if request.n > 1 else sequences[0]
                 unstarted = set(range(request.n))

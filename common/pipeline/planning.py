@@ -18,10 +18,10 @@ from ..engine.context import output_limit
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest, Unsupported
 from ..parsing import starts_in_reasoning
-from ..parsing.answer_start import AnswerStart
+from ..parsing.formats.syntax import for_prompt
 from ..parsing.prefill import Parser, PrefilledParser, settled_prompt
 from ..parsing.response_template import ResponseAnswerStart
-from ..parsing.syntax import for_prompt
+from ..parsing.turn.answer_start import AnswerStart
 from ..text.detokenizer import Detokenizer
 from ..text.json_input import read_json
 from ..text.stop import AnswerStopMatcher, StopMatcher
@@ -96,11 +96,11 @@ class Planner:
             self._config.limits.check("max_reply_tokens", size, "logprobs of the prompt")
         opening = settled_prompt(self._codec.formats.reasoning, prompt.head, prompt.prefill)
         turn = self._request_turn(request, opening)
-        sampling = self._complete_sampling(request, length, is_constrained=turn is not None)
+        sampling = self._complete_sampling(request, prompt, length, is_constrained=turn is not None)
         shared = GenerateRequest(
             token_ids=prompt.token_ids,
             sampling=sampling,
-            text=prompt.text if request.media else None,
+            text=prompt.text if prompt.media else None,
             media=prompt.media,
             embeddings=embeddings,
             adapter=self._choose_adapter(request.adapter),
@@ -156,6 +156,7 @@ class Planner:
             tools=request.tools,
             choice=request.tool_choice,
             parallel_calls=request.parallel_tool_calls,
+            finishes_calls=request.finishes_calls,
         )
         if turn is not None:
             self.validator.require(Feature.GRAMMAR)
@@ -182,7 +183,9 @@ class Planner:
         row = for_prompt(formats.reasoning, prompt)
         return ThinkingBudget(budget, row, row.opened_by(prompt), answer_grammar=None)
 
-    def _complete_sampling(self, request: Request, length: int, is_constrained: bool) -> Sampling:
+    def _complete_sampling(
+        self, request: Request, prompt: EncodedPrompt, length: int, is_constrained: bool
+    ) -> Sampling:
         options = self._config.options
         sampling = normalize(
             request.sampling, vocab_size=self._info.vocab_size, drop_seed=options.drop_seeds
@@ -192,8 +195,14 @@ class Planner:
         self.validator.check_features(sampling)
         asked = sampling.max_tokens or options.max_new_tokens
         max_tokens = output_limit(asked, length, self._info)
+        ends = self.eos_token_ids
+        if (infill := self._codec.infill) and not isinstance(request.prompt, Chat):
+            ends += tuple(
+                id for id in infill.ends_after(prompt.token_ids) if id < self._info.vocab_size
+            )
         # A finished grammar allows nothing but the end, so it overrules ignore_eos.
-        ends = () if request.ignore_eos and not is_constrained else self.eos_token_ids
+        if request.ignore_eos and not is_constrained:
+            ends = ()
         return replace(
             sampling,
             max_tokens=max_tokens,
@@ -222,7 +231,8 @@ class Planner:
         needs_text: bool,
     ) -> SequenceDecoder:
         tokenizer, is_encoder_decoder = self._codec.tokenizer, self._info.is_encoder_decoder
-        stops = [stop for stop in request.stop if stop]
+        rules = self._config.generation_rules
+        stops = [stop for stop in (*request.stop, *rules.stop_strings) if stop]
         hidden_ids = {
             id
             for id in self._hidden_ids
@@ -237,7 +247,7 @@ class Planner:
             detokenizer=detokenizer if needs_text or stops else None,
             stops=self._new_stops(stops, request, prompt) if stops else None,
             parser=self._new_parser(request, prompt) if _is_parsed(request) else None,
-            may_force_end=is_encoder_decoder,
+            may_force_end=bool(rules.forced_eos_token_id),
         )
 
     def _new_stops(self, stops: list[str], request: Request, prompt: EncodedPrompt) -> Stops:
@@ -253,10 +263,10 @@ class Planner:
 
     def _new_answer_start(self, prompt: EncodedPrompt) -> AnswerStart | ResponseAnswerStart | None:
         formats = self._codec.formats
-        if reasoning := formats.reasoning:
-            return AnswerStart(reasoning, settled_prompt(reasoning, prompt.head, prompt.prefill))
         if formats.use_response_template:
             return ResponseAnswerStart(self._codec.tokenizer.hf, prompt.text)
+        if reasoning := formats.reasoning:
+            return AnswerStart(reasoning, settled_prompt(reasoning, prompt.head, prompt.prefill))
         return None
 
     def _new_parser(self, request: Request, prompt: EncodedPrompt) -> Parser | None:

@@ -1,26 +1,19 @@
 """What a service asks of the core, and what it gets back."""
 
+import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..chat.messages import Chat, Tool
 from ..constraints import Constraint, ToolChoice
-from ..engine import Disaggregation, FinishReason, Modality, PromptInfo, Sampling, TokenLogprob
+from ..engine import Disaggregation, FinishReason, PromptInfo, Sampling, TokenLogprob
 from ..engine.tensor import Tensor
+from ..media.inline import InlineMedia
 from ..parsing import Content, Event
 
 BASE_MODEL = "none"
 """The adapter name that turns LoRA off for a request."""
-
-
-@dataclass(frozen=True, slots=True)
-class InlineMedia:
-    modality: Modality
-    data: str | bytes
-    """Base64 or a data URI; or the file itself."""
-    label: str
-    """What the caller knows it as ("Images[2]"), for errors."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,12 +37,16 @@ class Request:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = field(default_factory=lambda: ToolChoice("auto"))
     parallel_tool_calls: bool = True
+    finishes_calls: bool = False
+    """Whether a call that the model begins must be well formed, even if no tool is strict."""
     media: Sequence[InlineMedia] = ()
     adapter: str | None = None
     """One adapter's name, or `BASE_MODEL`. None applies all that the model was loaded with."""
     disaggregation: Disaggregation | None = None
     detokenize: bool = True
     """Off, `Output.text` is filled only if there are stop strings or a grammar."""
+    accepted: asyncio.Event = field(default_factory=asyncio.Event, compare=False)
+    """The core sets it once it has found no mistake, and the request waits only for the engine."""
 
     @property
     def active_tools(self) -> Sequence[Tool]:

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from ..engine import Engine, GenerateRequest, Step, TokenLogprob
 from ..engine.context import clamp_max_tokens
-from ..parsing.formats import HARMONY
-from ..parsing.syntax import Block, ReasoningFormat
+from ..parsing.formats.syntax import ReasoningBlock, ReasoningFormat
+from ..parsing.formats.tool_calls import HARMONY
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
 
@@ -23,13 +23,13 @@ from ..text.tokenizer import Tokenizer
 class ThinkingBudget:
     max_tokens: int
     format: ReasoningFormat
-    opened: Block | None
+    opened: ReasoningBlock | None
     """The block of reasoning that the prompt left open."""
     answer_grammar: str | None
     """What remains of the request's grammar once the reasoning is closed."""
 
 
-def closer_of(reasoning_format: ReasoningFormat, block: Block) -> str:
+def closer_of(reasoning_format: ReasoningFormat, block: ReasoningBlock) -> str:
     """In gpt-oss's format the answer is a message of its own, whose header is written too."""
     return block.close[0] + ("<|start|>assistant" if reasoning_format.name == HARMONY else "")
 

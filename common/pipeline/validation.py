@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from ..config.schema import ModelConfig
-from ..engine import EngineInfo, Feature, Sampling
+from ..engine import EngineInfo, Feature, Modality, Sampling
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest, Unsupported
 from .request import Request
@@ -54,6 +54,12 @@ class Validator:
                 f"{subject and subject + ': '}{self._config.name} on {self._config.engine} "
                 f"does not support {feature}; {hint}"
             )
+
+    def takes(self, modality: Modality) -> bool:
+        features = self._info.features
+        is_shown_as_frames = modality == "video" and Feature.IMAGE in features
+        is_turned_off = self._config.settings.media_limits.get(modality) == 0
+        return (MEDIA_FEATURES[modality] in features or is_shown_as_frames) and not is_turned_off
 
     def check_token_ids(self, token_ids: Collection[int], field: str) -> None:
         vocab_size = self._info.vocab_size
@@ -118,8 +124,7 @@ class Validator:
                     f"{item.label} is over the limit of {limit} {item.modality} items; "
                     "send fewer, or raise limit_mm_per_prompt"
                 )
-            is_shown_as_frames = item.modality == "video" and Feature.IMAGE in self._info.features
-            if not is_shown_as_frames:
+            if not self.takes(item.modality):
                 self.require(MEDIA_FEATURES[item.modality], item.label)
 
 

@@ -1,9 +1,14 @@
 import os
 import subprocess
 import sys
+import time
+from pathlib import Path
+from stat import S_IFREG, S_IMODE
+from unittest.mock import Mock
 
 import pytest
 
+from enginebay.common import cache
 from enginebay.common.cache import SUFFIX, cache_key, read_entry, write_entry
 from enginebay.common.errors import LoadError
 
@@ -22,19 +27,78 @@ def test_a_key_follows_its_files_and_settings(tmp_path):
     assert len({*keys, cache_key("k", [path])}) == 3
 
 
+@pytest.mark.parametrize("keeps_ctime", [True, False], ids=["layer", "squashfs"])
+def test_a_key_tells_files_of_one_size_and_mtime_apart(tmp_path, monkeypatch, keeps_ctime):
+    path, keys = tmp_path / "weights", set()
+    for text in "ab":
+        time.sleep(0.02)  # The kernel's clock for files moves in ticks.
+        path.write_text(text)
+        os.utime(path, (1, 1))
+        with monkeypatch.context() as patch:
+            if not keeps_ctime:
+                fixed = {"st_size": 1, "st_mtime_ns": 0, "st_ctime_ns": 0}
+                patch.setattr(Path, "stat", Mock(return_value=Mock(st_mode=S_IFREG, **fixed)))
+            keys.add(cache_key("k", [path]))
+        cache._hash_file.cache_clear()  # An image is mounted anew only for a new process.
+    assert len(keys) == 2
+
+
 def test_the_least_recently_used_entries_go_and_a_users_files_stay(folder, monkeypatch):
-    monkeypatch.setenv("ENGINEBAY_CACHE_BYTES", "25")
+    monkeypatch.setenv("ENGINEBAY_CACHE_BYTES", "2500")
     for age, key in enumerate("ab"):
-        write_entry(key, bytes(10))
+        write_entry(key, bytes(1000))
         os.utime(folder / f"{key}{SUFFIX}", (age, age))
-    (folder / "notes.txt").write_bytes(bytes(100))
+    (folder / "notes.txt").write_bytes(bytes(9000))
     mapped = read_entry("a")
-    write_entry("c", bytes(10))
-    write_entry("too large", bytes(26))
+    write_entry("c", bytes(1000))
+    write_entry("too large", bytes(2501))
     assert [key for key in ("a", "b", "c", "too large") if read_entry(key)] == ["a", "c"]
     assert (folder / "notes.txt").exists()
     write_entry("a", b"new")
-    assert (mapped[:], read_entry("a")[:]) == (bytes(10), b"new")
+    assert (mapped[:], read_entry("a")[:]) == (bytes(1000), b"new")
+
+
+def test_a_full_cache_keeps_its_limit_and_is_seldom_scanned(folder, monkeypatch):
+    monkeypatch.setenv("ENGINEBAY_CACHE_BYTES", "10000")
+    monkeypatch.setattr(cache, "_evict", scan := Mock(wraps=cache._evict))
+    for key in range(300):
+        write_entry(str(key), bytes(84))
+    assert 9000 <= sum(path.stat().st_size for path in folder.glob(f"*{SUFFIX}")) <= 10000
+    assert scan.call_count < 30
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:500] + b"x" + data[501:],
+        lambda data: data[:-1],
+        lambda data: data[:16],
+        lambda data: b"",
+    ],
+)
+def test_a_damaged_entry_is_a_miss(folder, damage):
+    write_entry("a", bytes(1000))
+    path = folder / f"a{SUFFIX}"
+    path.write_bytes(damage(path.read_bytes()))
+    assert read_entry("a") is None
+
+
+def test_entries_are_private_and_so_become_those_that_were_there(folder):
+    folder.mkdir()
+    (folder / f"old{SUFFIX}").touch(0o644)
+    write_entry("a", b"content")
+    assert {S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+
+
+def test_a_failed_write_leaves_no_draft(folder):
+    code = """
+import resource
+from enginebay.common.cache import write_entry
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+write_entry("a", bytes(100_000))
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert os.listdir(folder) == ["lock"]
 
 
 def test_a_folder_that_cannot_be_written_only_slows_the_next_load(folder, caplog):

@@ -9,7 +9,7 @@ from enginebay.common.chat.messages import Chat, Message, PastCall
 from enginebay.common.chat.template import ChatTemplate
 from enginebay.common.errors import InvalidRequest, LoadError
 from enginebay.common.parsing import TOOL_FORMATS
-from tests.common.chat.templates import REAL, TOKENS, template
+from tests.common.chat.templates import REAL, SOURCES, TOKENS, template, turns
 from tests.harness import WEATHER
 
 CALLS = (
@@ -137,8 +137,8 @@ def test_ids_are_rewritten_alike_in_calls_and_results(marker, form):
     ("condition", "expected"),
     [
         ("false", "system=A;user=Q;system=B;"),
-        ("not loop.first", "system=A\n\nB;user=Q;"),
-        ("true", "user=A\n\nB\n\nQ;"),
+        ("not loop.first", "system=A;user=Q\n\n<system>\nB\n</system>;"),
+        ("true", "user=A\n\nQ\n\n<system>\nB\n</system>;"),
     ],
 )
 def test_system_messages_go_where_the_template_accepts_them(condition, expected):
@@ -148,6 +148,45 @@ def test_system_messages_go_where_the_template_accepts_them(condition, expected)
     )
     messages = Message("developer", "A"), Message("user", "Q"), Message("system", "B")
     assert render(source, *messages) == expected
+
+
+HOISTS = turns(
+    "{% if m.role != 'system' %}{{ m.content }}{% endif %}",
+    before="{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}",
+)
+
+
+@pytest.mark.parametrize("source", [HOISTS, *SOURCES.values()], ids=["hoists", *SOURCES])
+def test_a_late_system_message_leaves_what_came_before_it_alone(source):
+    question, calls, *results = second_turn(*CALLS)
+    start, late = [Message("system", "Be brief."), question], Message("system", "It is late.")
+    answered = [Message("assistant", "Sunny."), Message("user", "Thanks.")]
+    for before, after in (([calls, *results], []), (answered, []), (answered[:1], answered[1:])):
+        prompt = render(source, *start, *before, late, *after, tools=[WEATHER])
+        kept = before[-1].text
+        head, _, tail = prompt.partition(kept)
+        assert head == render(source, *start, *before, *after, tools=[WEATHER]).partition(kept)[0]
+        assert late.text in tail
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [("high", "xhigh"), ("max", "xhigh"), ("minimal", "low"), ("medium", "medium")],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, given):
+    picky = (
+        "{% if reasoning_effort | default('low') not in ('low', 'medium', 'xhigh') %}"
+        "{{ raise_exception('no') }}{% endif %}"
+    )
+    chat = Chat([QUESTION], {"reasoning_effort": asked})
+    for check, expected in ((picky, given), ("", asked)):
+        source = turns(before=check + "{{ reasoning_effort }}")
+        assert ChatTemplate(source, TOKENS).render(chat).startswith(f"{expected}<|user|>")
+
+
+def test_documents_are_refused_by_a_template_that_would_drop_them():
+    with pytest.raises(InvalidRequest, match="no place for documents"):
+        template("no_tool_markup").render(Chat([QUESTION], {"documents": [{"text": "A"}]}))
 
 
 def test_a_clients_variables_are_only_variables():

@@ -6,14 +6,13 @@ import numpy as np
 
 from enginebay.common.limits import Limits
 from enginebay.common.media.decode import decode_media
-from enginebay.common.pipeline.request import InlineMedia
+from enginebay.common.media.inline import InlineMedia
 
 
 def decode(modality, data, **limits):
     """Bytes travel as bare base64, as LocalAI sends them."""
     text = base64.b64encode(data).decode() if isinstance(data, bytes) else data
-    (media,) = decode_media([InlineMedia(modality, text, "Item[3]")], Limits(**limits))
-    return media
+    return decode_media([InlineMedia(modality, text, "Item[3]")], Limits(**limits))[0]
 
 
 def image_file(image, format="PNG", **options):

@@ -11,7 +11,7 @@ from enginebay.common.errors import InvalidRequest
 from enginebay.common.limits import Limits
 from enginebay.common.media.decode import decode_media
 from enginebay.common.media.images import FORMATS
-from enginebay.common.pipeline.request import InlineMedia
+from enginebay.common.media.inline import InlineMedia
 from tests.common.media.support import decode, image_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -65,6 +65,33 @@ def test_every_kind_of_image_becomes_rgb_on_white(case):
     image, format, options, colour = COLOURS[case]
     found = pixels(image_file(image, format, **options))
     np.testing.assert_allclose(found, np.broadcast_to(colour, (8, 16, 3)), atol=3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        *(("i4", 0, white) for white in (255, 4095, 65535, 2**31 - 1)),
+        *(("f4", 0, white) for white in (1, 255, 1e-3, 1e12)),
+        *(("i4", -1024, 3071), ("f4", -1, 1), ("u4", 0, 2**32 - 1)),
+    ],
+)
+def test_a_tiff_of_32_bits_is_its_picture(dtype, black, white):
+    grey = np.arange(256).reshape(16, 16)
+    levels = (black + grey / 255 * (white - black)).astype(dtype)
+    data = image_file(Image.fromarray(levels), "TIFF")
+    if dtype == "u4":  # Pillow writes the tag SampleFormat as signed.
+        data = data.replace(*(struct.pack("<HHIH", 339, 3, 1, kind) for kind in (2, 1)))
+    np.testing.assert_allclose(pixels(data)[..., 0], grey, atol=1)
+
+
+def test_floats_keep_their_brightness_beside_missing_values():
+    levels = np.array([[np.nan, 0.25, 0.5, np.inf]], np.float32)
+    assert pixels(image_file(Image.fromarray(levels), "TIFF"))[0, :, 0].tolist() == [
+        0,
+        64,
+        128,
+        255,
+    ]
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])

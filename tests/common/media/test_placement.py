@@ -32,25 +32,20 @@ def test_a_raw_prompt_needs_a_known_placeholder():
 
 def test_items_go_before_the_last_user_turn():
     messages = [Message("user", "a"), Message("user", "b"), Message("tool", "c")]
-    placed = place_in_messages(messages, ["image", "image", "video"], MARKS)
+    placed = place_in_messages(messages, ["image", "image", "video"])
     assert [message.content for message in placed] == ["a", (IMAGE, IMAGE, VIDEO, "b"), "c"]
 
 
 def test_items_that_have_a_place_keep_it():
     slotted = [Message("user", ("a", IMAGE)), Message("user", "b")]
-    assert place_in_messages(slotted, ["image"], MARKS) == slotted
-    written = [Message("user", "a <I>"), Message("user", "b")]
-    placed = place_in_messages(written, ["image", "video"], MARKS)
-    assert [message.content for message in placed] == ["a <I>", (VIDEO, "b")]
+    assert place_in_messages(slotted, ["image"]) == slotted
 
 
 def test_a_wrong_count_of_placeholders_is_refused():
     with pytest.raises(InvalidRequest, match="2 image placeholders for 1"):
         place_in_text("<I><I>", ["image"], MARKS)
-    with pytest.raises(InvalidRequest, match="1 image placeholders for 2"):
-        place_in_messages([Message("user", "<I>")], ["image", "image"], MARKS)
 
 
 def test_media_need_a_user_turn():
     with pytest.raises(InvalidRequest, match="user message"):
-        place_in_messages([Message("system", "a")], ["image"], MARKS)
+        place_in_messages([Message("system", "a")], ["image"])

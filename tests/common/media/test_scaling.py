@@ -8,7 +8,7 @@ from enginebay.common.errors import InvalidRequest
 from enginebay.common.limits import Limits
 from enginebay.common.media import images
 from enginebay.common.media.decode import decode_media, estimate_cost
-from enginebay.common.pipeline.request import InlineMedia
+from enginebay.common.media.inline import InlineMedia
 from tests.common.media.support import audio_file, decode, image_file, video_file
 
 NOISE = np.random.default_rng(0).integers(0, 256, (300, 200, 4), np.uint8)
@@ -35,7 +35,7 @@ def test_small_images_stay_whole_and_large_ones_share_the_rest():
     files = [image_file(Image.new("RGB", (side, side))) for side in (10, 100, 100, 200, 200)]
     items = [InlineMedia("image", file, "Item") for file in files]
     limits = Limits(max_kept_pixels=100 + 4 * 2500)
-    media = decode_media(items, limits)
+    media = list(decode_media(items, limits).values())
     assert [item.data.shape[0] for item in media] == [10, 50, 50, 50, 50]
     assert estimate_cost(items, limits).decoded == sum(len(item.data.data) for item in media)
     assert media[1].digest != decode_media(items, Limits())[1].digest

@@ -8,9 +8,9 @@ from typing import Self
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from .engine import PromptInfo
-from .errors import EnginebayError
-from .pipeline.request import Output
+from ..engine import PromptInfo
+from ..errors import EnginebayError
+from .request import Output
 
 log = logging.getLogger("enginebay.requests")
 
@@ -109,6 +109,8 @@ class RequestRecord:
             if (num_gaps := self.num_tokens / self._num_sequences - 1) > 0:
                 INTER_TOKEN_TIME.observe((now - self._first_token_at) / num_gaps)
             self._totals.tokens_per_second = self.num_tokens / (now - self._started_at)
+        if isinstance(error, EnginebayError):
+            fields["cause"], error.is_logged = error.cause, True
         REQUESTS.labels(self._kind, finish).inc()
         PROMPT_TOKENS.inc(self.prompt.num_tokens)
         CACHED_TOKENS.inc(self.prompt.num_cached_tokens)
@@ -118,7 +120,6 @@ class RequestRecord:
         log.info(self._kind, extra={"fields": fields})
 
     def _describe_end(self, error: BaseException | None) -> str:
-        # Only the error's status is logged: its message may quote the request.
         if isinstance(error, Exception):
             return error.grpc_status.lower() if isinstance(error, EnginebayError) else "internal"
         if len(self._finish_reasons) == self._num_sequences:
