@@ -1,6 +1,6 @@
 """Builds the CPU kernels: one plain C library for each instruction set. The rest is pyproject.toml.
 
-The libraries are loaded with ctypes, so they need no Python headers and suit every Python. They are
+The libraries are loaded with cffi, so they need no Python headers and suit every Python. They are
 optional: without a C compiler the install succeeds, and the embedded engine runs on torch.
 """
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("backends/transformers/kernels/cpu/src")
+SOURCES = Path("backends/transformers/native/csrc")
 # Batch invariance needs each sum taken as it is written, so the compiler may not fuse operations.
 FLAGS = "-std=gnu11 -O2 -ftree-vectorize -g0 -ffp-contract=off -fvisibility=hidden -pthread"
 AVX2 = "-mavx2 -mfma -mf16c"
@@ -43,7 +43,7 @@ class BuildLibraries(build_ext):
 
 def library(variant: str, flags: str) -> Extension:
     return Extension(
-        f"enginebay.backends.transformers.kernels.cpu.lib{variant}",
+        f"enginebay.backends.transformers.native.lib{variant}",
         sources=sorted(map(str, SOURCES.glob("*.c"))),
         depends=sorted(map(str, SOURCES.glob("*.h"))),
         extra_compile_args=f"{FLAGS} {flags}".split(),

@@ -1,5 +1,7 @@
 """Builders of tiny checkpoints with random weights and a byte-level tokenizer."""
 
+import json
+
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -12,6 +14,8 @@ SPECIAL_TOKENS = (
     *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
     *("<|audio_bos|>", "<|audio_eos|>", "<|AUDIO|>", "<image>"),
 )
+GEMMAS_CONSTANTS = ("mm_input_projection_weight", "position_embedding_table")
+"""Weights of their towers that also start at zero or one."""
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
@@ -48,6 +52,8 @@ LONGROPE = {
     "long_factor": [4.0] * 4,
     "original_max_position_embeddings": 32,
 }
+SHARPENED = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 32.0, "llama_4_scaling_beta": 0.5}
+SHARPENED |= {"original_max_position_embeddings": 16}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 DELTA_NET = HYBRID | {
     "head_dim": 16,
@@ -101,11 +107,21 @@ ARCHITECTURES = {
     | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 64}
     | {"mamba_n_heads": 4},
     "ministral": DECODER | SLIDING | {"head_dim": 8},
+    "ministral3": DECODER | {"head_dim": 8, "rope_parameters": SHARPENED},
     "gemma": DECODER | {"head_dim": 8},
     "phi": DECODER | {"partial_rotary_factor": 0.5},
     "gemma2": DECODER | SLIDING | {"head_dim": 8, "attn_logit_softcapping": 2.0},
     "gemma3_text": DECODER | SLIDING | {"head_dim": 8},
     "qwen3_moe": DECODER | EXPERTS | {"num_experts": 4},
+    "minimax_m2": DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+    "laguna": DECODER
+    | SLIDING
+    | EXPERTS
+    | {"num_experts": 4, "shared_expert_intermediate_size": 16, "head_dim": 8}
+    | {"num_attention_heads_per_layer": [6, 4], "moe_routed_scaling_factor": 2.5},
+    "mixtral": DECODER | {"num_local_experts": 4},
+    "granitemoe": DECODER | {"num_local_experts": 4, "attention_multiplier": 0.2},
+    "glm4_moe": DECODER | EXPERTS | {"n_routed_experts": 4, "head_dim": 8},
     "gpt_oss": DECODER
     | SLIDING
     | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
@@ -122,7 +138,14 @@ ARCHITECTURES = {
     "rwkv": COMMON | {"context_length": 512},
     "recurrent_gemma": DECODER | {"block_types": ["recurrent", "attention"]},
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": DECODER
+    | EXPERTS
+    | {"layer_types": ["conv", "full_attention"], "num_experts": 4, "num_dense_layers": 1},
     "qwen3_5_text": DECODER | DELTA_NET,
+    "qwen3_5_moe_text": DECODER
+    | DELTA_NET
+    | EXPERTS
+    | {"num_experts": 4, "shared_expert_intermediate_size": 16},
     "qwen3_next": DECODER
     | DELTA_NET
     | EXPERTS
@@ -241,6 +264,10 @@ def build_lora(
     return str(folder)
 
 
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def _special(token):
     return 256 + SPECIAL_TOKENS.index(token)
 
@@ -249,8 +276,10 @@ def save_model(folder, auto_class, config, preprocessor, dtype=torch.float32):
     torch.manual_seed(0)
     model = auto_class.from_config(config)
     # Norms start at one and biases at zero, which would hide any mistake in handling them.
-    for name, parameter in model.named_parameters():
-        if "norm" in name or name.endswith("bias"):
+    for name, parameter in model.state_dict(keep_vars=True).items():
+        if name == "final_logits_bias":
+            continue
+        if "norm" in name or name.endswith(("bias", "scale", "scalar", ".D", *GEMMAS_CONSTANTS)):
             parameter.data += 0.1 * torch.randn_like(parameter)
     (model if dtype == model.dtype else model.to(dtype)).save_pretrained(folder)
     preprocessor.save_pretrained(folder)

@@ -21,14 +21,13 @@ ENCODER = {
     "initializer_range": 0.3,
 }
 SQUARE = {"image_size": 32, "patch_size": 8}
-GEMMA_TOKENS = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
 
 
 def build_vision_model(folder, model_type, *, dtype=torch.float32, **text_overrides):
     """Save a model of one of `WRAPPERS`. Its processor's `image_token` stands for an image."""
     processor, text, fields = WRAPPERS[model_type]()
     config = hf.AutoConfig.for_model(model_type, text_config=text | text_overrides, **fields)
-    config.tie_word_embeddings = False
+    config.tie_word_embeddings = text_overrides.get("tie_word_embeddings", False)
     return save_model(folder, hf.AutoModelForImageTextToText, config, processor, dtype)
 
 
@@ -39,7 +38,9 @@ def _tokenizer(*unnamed, **named):
 
 
 def _gemma3():
-    tokenizer = _tokenizer(**GEMMA_TOKENS)
+    tokenizer = _tokenizer(
+        "<pad>", boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<soft>"
+    )
     images = hf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
     fields = {"vision_config": ENCODER | SQUARE, "mm_tokens_per_image": 16}
     fields["image_token_index"] = tokenizer.image_token_id
@@ -48,13 +49,21 @@ def _gemma3():
 
 
 def _gemma4():
-    tokenizer = _tokenizer(**GEMMA_TOKENS, audio_token="<a>", boa_token="<boa>", eoa_token="<eoa>")
+    marks = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    tokenizer = _tokenizer(
+        **marks, audio_token="<|audio|>", boa_token="<|audio>", eoa_token="<audio|>"
+    )
     images = hf.Gemma4ImageProcessor(patch_size=2, max_soft_tokens=70)
     processor = hf.Gemma4Processor(
         hf.Gemma4AudioFeatureExtractor(), images, tokenizer, hf.Gemma4VideoProcessor()
     )
     vision = ENCODER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2}
-    fields = {"vision_config": vision | {"position_embedding_size": 80}}
+    fields = {
+        "vision_config": vision | {"position_embedding_size": 80, "use_clipped_linears": True}
+    }
+    fields["audio_config"] = {key: ENCODER[key] for key in ENCODER if key != "intermediate_size"}
+    fields["audio_config"] |= {"subsampling_conv_channels": [128, 2], "output_proj_dims": 24}
+    fields["audio_token_id"] = tokenizer.audio_token_id
     fields["image_token_id"] = tokenizer.image_token_id
     return processor, GEMMA_4 | {"use_bidirectional_attention": "vision"}, fields
 

@@ -5,10 +5,12 @@ import hashlib
 from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from importlib import metadata
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ...common.config.schema import ALL_ADAPTERS, ModelConfig, Pooling
@@ -17,12 +19,16 @@ from ...common.engine.context import output_limit
 from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest, Unsupported
 from ..shared.pooling import pool_states
-from .load.arguments import read_arguments
-from .load.assembly import Assembly, assemble
-from .run.runner import Runner
-from .run.thread import StepThread, run_apart
+from .batch.media import MediaInputs
+from .batch.sequence import Sequence
+from .loop import pooling
+from .loop.apart import on_fresh_thread
+from .loop.arguments import Arguments, read_arguments
+from .loop.assembly import LoadedModel, build_stepper
+from .loop.thread import StepThread
+from .runtimes import load_generative, load_pooler
+from .sample.decoder_rules import DecoderRules
 from .sample.grammar import MatcherFactory
-from .schedule.sequence import MediaInputs, Sequence
 
 MAX_PREPARING = 8
 GENERATION_FEATURES = frozenset(
@@ -39,42 +45,47 @@ DECODER_ONLY_FEATURES = frozenset(
 async def start(config: ModelConfig) -> Engine:
     arguments = read_arguments(config)
     if config.checkpoint.task == "generate":
-        return EmbeddedEngine(config, await run_apart(assemble, config, arguments))
+        model = await on_fresh_thread(load_generative, config, arguments)
+        return EmbeddedEngine(config, arguments, model)
     if config.checkpoint.task == "encode_images":
-        from . import vision_encoder
+        from .hf.media import engine as vision_encoder
 
         return await vision_encoder.start(config)
-    from .pooling import engine as pooling
-
-    return await pooling.start(config)
+    return await pooling.start(config, partial(load_pooler, config, arguments))
 
 
 class EmbeddedEngine(Engine):
-    def __init__(self, config: ModelConfig, assembly: Assembly) -> None:
-        self.stepper = assembly.stepper
-        runner, capacity = self.stepper.runner, assembly.capacity
+    def __init__(self, config: ModelConfig, arguments: Arguments, model: LoadedModel) -> None:
+        self.stepper = build_stepper(config, arguments, model)
+        runner, capacity = model.runner, model.capacity
+        self._media, self._decoder_start = model.media, model.decoder_start
+        rules = config.generation_rules
+        if model.decoder_start:
+            rules = replace(rules, forced_bos_token_id=model.decoder_start.forced_bos_token_id)
+        self._rules = DecoderRules(rules) if rules.in_force else None
         self._pooling = config.checkpoint.pooling
         self._grammars = MatcherFactory(
-            config, runner.vocab_size, begins_text=runner.decoder_rules is not None
+            config, runner.vocab_size, begins_text=model.decoder_start is not None
         )
         self.info = EngineInfo(
             version=metadata.version("transformers"),
-            features=_features(runner),
+            features=_features(model),
             context_length=capacity.context_length,
             max_output_tokens=capacity.max_output_tokens,
             vocab_size=runner.vocab_size,
             hidden_size=runner.hidden_size,
+            runtime=runner.runtime,
             device=runner.device_name,
             dtype=runner.dtype_name,
             memory={"weights": runner.weight_bytes, "kv_cache": capacity.num_bytes},
         )
         self._preparing = asyncio.Semaphore(MAX_PREPARING)
-        self._thread = StepThread(self.stepper)
+        self._thread = StepThread(self.stepper, model.media)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step, None]:
         if request.grammar is not None or request.media or request.embeddings is not None:
             async with self._preparing:
-                sequence = await run_apart(self._prepare, request)
+                sequence = await on_fresh_thread(self._prepare, request)
         else:
             sequence = self._prepare(request)
         async with aclosing(self._thread.stream(sequence)) as steps:
@@ -116,11 +127,10 @@ class EmbeddedEngine(Engine):
         if not sequence.token_ids:
             raise InvalidRequest("the prompt is empty; give at least one token")
         length = sequence.num_prompt_tokens
-        if rules := self.stepper.runner.decoder_rules:
-            token_ids = [*sequence.token_ids, rules.decoder_start_token_id]
-            sequence = Sequence(token_ids, num_encoder_tokens=length, decoder_rules=rules)
+        if start := self._decoder_start:
+            sequence = Sequence([*sequence.token_ids, start.token_id], num_encoder_tokens=length)
         sequence.sampling, sequence.adapter = request.sampling, request.adapter
-        sequence.group = request.group
+        sequence.group, sequence.decoder_rules = request.group, self._rules
         sequence.max_tokens = output_limit(request.sampling.max_tokens, length, self.info)
         if request.grammar is not None:
             stop_token_ids = request.sampling.stop_token_ids
@@ -145,7 +155,7 @@ class EmbeddedEngine(Engine):
         return Sequence([0] * len(rows), embeddings=rows, salts=salts)
 
     def _from_media(self, request: GenerateRequest) -> Sequence:
-        if (processor := self.stepper.runner.media) is None:
+        if (processor := self._media) is None:
             raise Unsupported(f"this model does not support {request.media[0].modality} input")
         is_paged = self.stepper.runner.is_paged
         token_ids, media = processor.process(
@@ -162,12 +172,12 @@ class EmbeddedEngine(Engine):
         return Sequence(token_ids, media=media, salts=salts)
 
 
-def _features(runner: Runner) -> frozenset[Feature]:
-    if runner.decoder_rules:
+def _features(model: LoadedModel) -> frozenset[Feature]:
+    if model.decoder_start:
         return GENERATION_FEATURES
     features = GENERATION_FEATURES | DECODER_ONLY_FEATURES
-    features |= runner.media.features if runner.media else frozenset()
-    return features if runner.takes_embeddings else features - {Feature.INPUT_EMBEDDINGS}
+    features |= model.media.features if model.media else frozenset()
+    return features if model.runner.takes_embeddings else features - {Feature.INPUT_EMBEDDINGS}
 
 
 def _media_salts(token_ids: list[int], media: MediaInputs, block_size: int) -> dict[int, bytes]:
@@ -183,6 +193,6 @@ def _media_salts(token_ids: list[int], media: MediaInputs, block_size: int) -> d
 
 
 def _pool(states: NDArray[Any], pooling: Pooling) -> NDArray[Any]:
-    if pooling.mode == "other" or pooling.has_other_modules:
+    if not pooling.is_plain:
         raise Unsupported("this model's own pooling needs the option task:embed")
     return pool_states(states, pooling)

@@ -10,8 +10,8 @@ import torch
 
 from ....common.engine import Sampling, TokenLogprob
 from ....common.errors import EnginebayError
-from ..run.transfer import upload
-from ..schedule.sequence import Sequence
+from ...shared.tensors import upload
+from ..batch.sequence import Sequence
 from .rules import HUGE, NUM_CANDIDATES, adjust, all_banned, mix_seed, not_a_number, within
 
 

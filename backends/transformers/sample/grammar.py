@@ -8,6 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from ....common.allocator import return_freed_memory
 from ....common.config.schema import ModelConfig
 from ....common.errors import InvalidRequest
 from ....common.text.tokenizer import Tokenizer
@@ -116,7 +117,9 @@ class MatcherFactory:
 
     def compile(self, text: str, stop_token_ids: tuple[int, ...]) -> GrammarMatcher:
         with self._lock:
-            self._tokenizer = self._tokenizer or self._load_tokenizer()
+            if self._tokenizer is None:
+                self._tokenizer = self._load_tokenizer()
+                return_freed_memory()
             # The sequences of one request hold the very same string, and no others do.
             siblings = self._siblings.setdefault(id(text), WeakSet())
         return GrammarMatcher(
@@ -125,9 +128,7 @@ class MatcherFactory:
 
     def _load_tokenizer(self) -> LLTokenizer:
         config = self._config
-        tokenizer = Tokenizer.load(
-            config.tokenizer_path, trust_remote_code=config.settings.trust_remote_code
-        )
+        tokenizer = Tokenizer.for_model(config)
         self._begins_with_space = self._begins_text and tokenizer.adds_leading_space
-        eos = next(iter(config.checkpoint.eos_token_ids), tokenizer.facts.eos_id)
+        eos = next(iter(config.checkpoint.eos_token_ids), tokenizer.info.eos_id)
         return build_vocabulary(tokenizer.backend, [] if eos is None else [eos], self._vocab_size)

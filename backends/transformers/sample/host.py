@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ....common.engine import Sampling, TokenLogprob
 from ....common.errors import EnginebayError
-from ..schedule.sequence import Sequence
+from ..batch.sequence import Sequence
 from .rules import HUGE, NUM_CANDIDATES, adjust, all_banned, mix_seed, not_a_number, within
 
 Array = NDArray[Any]

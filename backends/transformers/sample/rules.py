@@ -1,34 +1,21 @@
-"""What the two samplers share: their interface, and the rules that change a row of logits."""
+"""What the two samplers share: the rules that change a row of logits."""
 
 import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from ....common.engine import TokenLogprob
-from ....common.errors import EnginebayError, EngineError, InvalidRequest
-from ..schedule.sequence import Sequence
-
-Rows = Any
-"""A numpy array or a torch tensor, whichever the runner gives."""
+from ....common.errors import EngineError, InvalidRequest
+from ..batch.runner import Rows
+from ..batch.sequence import Sequence
 
 HUGE = 1e30
 """Settings and scores are held within this, so that float32 arithmetic on them gives no NaN."""
 NUM_CANDIDATES = 512
 """Sorting a whole vocabulary takes milliseconds, and top-p seldom reaches past this many."""
-
-
-class Sampler(Protocol):
-    def sample(self, rows: list[Rows], sequences: list[Sequence]) -> list[int | EnginebayError]:
-        """A token for each row of logits, or why it has none. The rows are left as they are."""
-        ...
-
-    def score(self, rows: Rows, token_ids: list[int], num_top: list[int]) -> list[TokenLogprob]:
-        """Each row's log-probability of its token, with that row's number of alternatives."""
-        ...
 
 
 def not_a_number() -> EngineError:
@@ -54,6 +41,8 @@ def adjust(row: Rows, sequence: Sequence, place: Callable[[Any], Rows]) -> None:
         row[:] = -math.inf
         row[forced] = 0
         return
+    if sequence.decoder_rules:
+        sequence.decoder_rules.adjust(row, sequence, place)
     sampling = sequence.sampling
     if bias := sampling.logit_bias:
         values = [-math.inf if value < -HUGE else within(value) for value in bias.values()]
@@ -90,6 +79,4 @@ def _banned_tokens(sequence: Sequence) -> list[int]:
     for *head, last in filter(None, sampling.banned_sequences):
         if not head or (len(head) <= num_output and sequence.token_ids[-len(head) :] == head):
             banned.append(last)
-    if sequence.decoder_rules:
-        banned += sequence.decoder_rules.banned_tokens(sequence)
     return banned

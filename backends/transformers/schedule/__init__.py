@@ -1,1 +1,1 @@
-"""Which tokens each step computes: sequences, KV blocks, the scheduler and draft tokens."""
+"""Which tokens each step computes: KV blocks, the scheduler and draft tokens."""

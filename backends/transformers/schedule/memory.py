@@ -13,12 +13,15 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from ..batch.sequence import Chunk, Sequence
 from .blocks import BlockPool
-from .sequence import Sequence
 
 PROMPT_TAIL = 8
 """A prompt's snapshot leaves out at least this many tokens. Chat templates often end a prompt with
 a few, such as `<think>`, that the next turn's history lacks."""
+QUESTION_TAIL = 128
+"""A long prompt gets a second snapshot this far from its end. Agents put reminders beside their
+last message, and take them out again on the next turn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +109,8 @@ class CacheManager:
         if self.states and self.full.max_idle and sequence.hidden_states is None:
             # Where this prompt parts from an earlier one, the next is likely to part too.
             ends = {hit.num_known * size, (num_tokens - PROMPT_TAIL) // size * size}
+            if num_tokens - sequence.num_computed >= 16 * QUESTION_TAIL:
+                ends.add((num_tokens - QUESTION_TAIL) // size * size)
             sequence.checkpoints = sorted(end for end in ends if end > sequence.num_computed)
         if self.states and hit.state is not None:
             self.states.share([hit.state])
@@ -125,8 +130,13 @@ class CacheManager:
             sequence.next_state = self.states.take()
         return True
 
-    def commit(self, sequence: Sequence, start: int) -> None:
-        """After a step that began at `start`: publish what it filled, and let go of the past."""
+    def commit(self, chunk: Chunk) -> None:
+        """After a step: publish what it filled, and let go of the past."""
+        sequence, start = chunk.sequence, chunk.start
+        if self.states and sequence.num_computed < chunk.end:
+            # The new state has read a wrong draft. The next step rereads the part that was right.
+            sequence.num_computed = start
+            return
         self._extend_keys(sequence, sequence.num_computed)
         keys = sequence.block_keys
         num_full = min(sequence.num_computed // self.block_size, len(keys))

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from ..batch.sequence import Chunk, Sequence
 from .memory import CacheManager, Hit
-from .sequence import Chunk, Sequence
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -79,6 +79,8 @@ class Scheduler:
         chunks = []
         for sequence in decoding:
             del sequence.draft[spare:]
+            if self.memory.states:  # A snapshot needs a step that ends with its block.
+                del sequence.draft[-len(sequence.token_ids) % self.memory.block_size :]
             if not self.memory.grow(sequence, len(sequence.token_ids) + len(sequence.draft)):
                 sequence.draft.clear()
             spare -= len(sequence.draft)

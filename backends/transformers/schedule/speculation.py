@@ -6,8 +6,9 @@ changes neither the greedy text nor the sampled distribution.
 """
 
 import math
+from weakref import WeakKeyDictionary
 
-from .sequence import Sequence
+from ..batch.sequence import Sequence
 
 NGRAM_SIZES = (4, 3, 2)
 MAX_FORCED_TOKENS = 32
@@ -61,11 +62,16 @@ class PromptLookup:
         self._num_indexed = len(token_ids)
 
 
-def propose_draft(sequence: Sequence, max_lookup_tokens: int, batch_size: int) -> list[int]:
-    """What the grammar forces or, failing that, a continuation from earlier text."""
-    draft = sequence.grammar.forced_tokens[:MAX_FORCED_TOKENS] if sequence.grammar else []
-    min_chance = MIN_CHANCE + MIN_CHANCE_PER_SEQUENCE * (batch_size - 1)
-    if not draft and max_lookup_tokens and min_chance < 1:
-        sequence.lookup = sequence.lookup or PromptLookup(sequence.first_text_position)
-        draft = sequence.lookup.propose(sequence.token_ids, max_lookup_tokens, min_chance)
-    return draft[: sequence.max_tokens - sequence.num_output_tokens - 1]
+class Drafter:
+    def __init__(self, max_lookup_tokens: int) -> None:
+        self._max_lookup_tokens = max_lookup_tokens
+        self._lookups = WeakKeyDictionary[Sequence, PromptLookup]()
+
+    def propose(self, sequence: Sequence, batch_size: int) -> list[int]:
+        """What the grammar forces or, failing that, a continuation from earlier text."""
+        draft = sequence.grammar.forced_tokens[:MAX_FORCED_TOKENS] if sequence.grammar else []
+        min_chance = MIN_CHANCE + MIN_CHANCE_PER_SEQUENCE * (batch_size - 1)
+        if not draft and self._max_lookup_tokens and min_chance < 1:
+            lookup = self._lookups.setdefault(sequence, PromptLookup(sequence.first_text_position))
+            draft = lookup.propose(sequence.token_ids, self._max_lookup_tokens, min_chance)
+        return draft[: sequence.max_tokens - sequence.num_output_tokens - 1]

@@ -12,9 +12,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from enginebay.backends.transformers.kernels.cuda import attention, layer
-from enginebay.backends.transformers.run.kv_cache import KVCache, LayerSpec
-from enginebay.backends.transformers.schedule.sequence import Chunk, Sequence
+from enginebay.backends.transformers.batch.sequence import Chunk, Sequence
+from enginebay.backends.transformers.hf.cuda import attention
+from enginebay.backends.transformers.hf.cuda import layer_kernels as layer
+from enginebay.backends.transformers.hf.paged.kv_cache import KVCache, LayerSpec
 
 HALF = torch.bfloat16
 SPECS = (

@@ -4,6 +4,9 @@ import functools
 import pytest
 import torch
 
+from enginebay.backends.transformers import runtimes
+from enginebay.backends.transformers.native import load as native_load
+from enginebay.backends.transformers.verify import verify
 from tests.backends.transformers.helpers import running_engine
 from tests.tiny_models import build_text_model
 
@@ -20,8 +23,16 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-async def load(request):
+def on_torch(monkeypatch):
+    """No family is the compiled step's, though torch may still use its kernels."""
+    monkeypatch.setattr(native_load, "FAMILIES", {})
+
+
+@pytest.fixture
+async def load(request, monkeypatch):
     """Starts engines in this process, on `--device`, and closes them after the test."""
+    # A process for each first load would import torch again. The servers' tests cover that.
+    monkeypatch.setattr(runtimes, "verify_apart", verify)
     device = request.config.getoption("--device")
     async with contextlib.AsyncExitStack() as engines:
 

@@ -75,7 +75,7 @@ def random_prompt(length, seed=0):
 
 
 def reference_model(folder, auto_class=AutoModelForCausalLM):
-    return auto_class.from_pretrained(folder, dtype=torch.float32)
+    return auto_class.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def greedy(model, token_ids=None, max_tokens=12, **inputs):
@@ -110,3 +110,14 @@ def assert_drained(engine):
     scheduler = engine.stepper.scheduler
     assert not scheduler.has_work
     assert all(pool.num_available == pool.num_blocks for pool in scheduler.memory.pools)
+
+
+def capture_graphs(engine, capture, max_num_seqs):
+    """Serve with graphs that `capture` records, as a load on CUDA would."""
+    from enginebay.backends.transformers.hf.cuda.graphs import GraphedRunner
+
+    stepper = engine.stepper
+    stepper.runner = GraphedRunner(
+        stepper.runner, capture, max_num_seqs, engine.info.context_length
+    )
+    return stepper.runner

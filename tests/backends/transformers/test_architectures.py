@@ -6,13 +6,11 @@ import pytest
 import torch
 import transformers
 
-from enginebay.backends.transformers.load import fused_layer
-from enginebay.backends.transformers.load.families import FAMILIES
-from enginebay.backends.transformers.load.fused_layer import FusedLayer
-from enginebay.backends.transformers.load.linears import CompiledLinear
-from enginebay.backends.transformers.load.paths import expected_path
-from enginebay.backends.transformers.run.compiled import CompiledRunner
-from enginebay.backends.transformers.run.paged import PagedRunner
+from enginebay.backends.transformers.hf.paged import fused_layer
+from enginebay.backends.transformers.hf.paged.fused_layer import FusedLayer
+from enginebay.backends.transformers.hf.stored.weight import StoredWeight
+from enginebay.backends.transformers.native.models import FAMILIES
+from enginebay.backends.transformers.runtimes import expected_path
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ModelSpec
 from enginebay.common.engine import Feature, PoolRequest
@@ -30,6 +28,8 @@ from tests.tiny_models import ARCHITECTURES, build_text_model
 
 NUM_FUSED = {family.lower(): 2 for family in fused_layer.FAMILIES} | {"granite_h": 1}
 VARIANTS = {
+    *("mixtral", "granitemoe", "glm4_moe", "lfm2_moe", "qwen3_5_moe_text"),
+    *("laguna", "minimax_m2"),
     "qwen3_next",
     "nemotron_h",
     "falcon_h1",
@@ -40,10 +40,18 @@ VARIANTS = {
 }
 """Their kinds of layer are in other families too."""
 UNPAGED = {"bloom", "rwkv", "recurrent_gemma", "mamba", "falcon_mamba", "jamba"}
+COMPILED = [name for name, own in ARCHITECTURES.items() if own.get("model_type", name) in FAMILIES]
+ALL_ON_TORCH = {*NUM_FUSED, "gemma2", "gemma3_text", "phi", "phi3"}
+"""The others have their linear layers on the kernels."""
 
 
 def count_modules(engine, kind):
     return sum(isinstance(each, kind) for each in engine.stepper.runner.model.modules())
+
+
+def has_stored_weights(engine):
+    weights = engine.stepper.runner.model.parameters()
+    return any(isinstance(each, StoredWeight) and each.product for each in weights)
 
 
 async def check_greedy(engine, model, prompts, max_tokens):
@@ -55,11 +63,11 @@ async def check_greedy(engine, model, prompts, max_tokens):
     return expected
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", COMPILED)
 async def test_compiled_step(load, tiny, model_type):
     folder = tiny(model_type, torch.bfloat16)
     engine = await load(folder, max_num_batched_tokens=16)
-    assert isinstance(engine.stepper.runner, CompiledRunner)
+    assert engine.info.runtime == "compiled"
     await check_model(engine, folder)
 
 
@@ -67,24 +75,24 @@ async def test_compiled_step(load, tiny, model_type):
     "model_type",
     [pytest.param(name, marks=[pytest.mark.long] * (name in VARIANTS)) for name in ARCHITECTURES],
 )
-async def test_torch_path(load, tiny, model_type):
+async def test_torch_path(load, tiny, model_type, on_torch):
     # Stored in bfloat16, as real checkpoints are, so that its linear layers are compiled.
     folder = tiny(model_type, torch.bfloat16)
-    kernels = "off" if model_type in FAMILIES else "auto"
+    kernels = "off" if model_type in ALL_ON_TORCH else "auto"
     engine = await load(folder, max_num_batched_tokens=16, block_size=4, cpu_kernels=kernels)
     spec = ModelSpec(model=folder, engine_args={"device": "cpu", "cpu_kernels": kernels})
     foreseen = expected_path(resolve(spec, "transformers"))
     assert foreseen.startswith("unpaged" if model_type in UNPAGED else "paged")
-    assert isinstance(engine.stepper.runner, PagedRunner) == (model_type not in UNPAGED)
+    assert (engine.info.runtime == "paged") == (model_type not in UNPAGED)
     assert count_modules(engine, FusedLayer) == NUM_FUSED.get(model_type, 0)
-    assert bool(count_modules(engine, CompiledLinear)) == (kernels == "auto")
+    assert has_stored_weights(engine) == (kernels == "auto")
     await check_model(engine, folder)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "off"])
 async def test_sliding_layers_keep_only_their_window(load, tiny, kernels):
     """The budget holds 300 tokens in both layers, and far more if one of them slides."""
-    folder, per_layer = tiny("gemma3_text"), 2 * 4 * (8 + (16 if kernels == "auto" else 8))
+    folder, per_layer = tiny("gemma3_text"), 2 * 4 * (8 + (18 if kernels == "auto" else 8))
     sizes = {"kv_cache_memory_bytes": 300 * 2 * per_layer, "max_num_batched_tokens": 32}
     engine = await load(folder, cpu_kernels=kernels, **sizes)
     assert engine.info.context_length > 400
@@ -105,7 +113,7 @@ async def check_model(engine, folder):
     next_turn = prompts[0] + answers[0] + [5, 6]
     reply = await ask(engine, next_turn, 4)
     assert reply.token_ids == greedy(model, next_turn, 4)
-    assert reply.prompt.num_cached_tokens >= 48 or not engine.stepper.runner.is_paged
+    assert reply.prompt.num_cached_tokens >= 48 or engine.info.runtime == "unpaged"
 
     prompt = random_prompt(30)
     scored = (await ask(engine, prompt, 1, prompt_logprobs=0)).prompt.logprobs
@@ -124,7 +132,7 @@ async def check_model(engine, folder):
 async def test_real_model(load, name):
     folder = fetch(name)
     engine = await load(folder, max_num_batched_tokens=16, num_speculative_tokens=4)
-    assert isinstance(engine.stepper.runner, CompiledRunner)
+    assert engine.info.runtime == "compiled"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = [
         "Rivers shape the land: they cut valleys, carry silt and, where they meet the sea, they",
@@ -149,8 +157,8 @@ async def test_a_layer_is_fused_only_if_it_computes_the_same(load, tmp_path, con
     await check_greedy(engine, model, [random_prompt(20), [5]], 12)
 
 
-async def test_float32_weights_are_not_narrowed(load, tiny):
-    assert not count_modules(await load(tiny("qwen3_moe")), CompiledLinear)
+async def test_float32_weights_are_not_narrowed(load, tiny, on_torch):
+    assert not has_stored_weights(await load(tiny("qwen3_moe")))
 
 
 @pytest.mark.parametrize("kernels", ["auto", "off"])

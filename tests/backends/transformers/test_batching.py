@@ -17,7 +17,7 @@ from tests.backends.transformers.helpers import (
     request,
 )
 
-BYTES_PER_TOKEN = 2 * 2 * (8 + 16) * 4  # The compiled step pads values to 16 dimensions.
+BYTES_PER_TOKEN = 2 * 2 * (8 + 16 + 2) * 4  # The compiled step pads values to 16, and has 2 scales.
 POISON = 270
 
 

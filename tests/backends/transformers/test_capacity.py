@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from enginebay.backends.transformers.load.arguments import Arguments
-from enginebay.backends.transformers.load.capacity import (
+from enginebay.backends.transformers.batch.cache_spec import CacheSpec
+from enginebay.backends.transformers.loop.arguments import Arguments
+from enginebay.backends.transformers.loop.capacity import (
     Budget,
-    Footprint,
     GpuMemory,
     gpu_budget,
     plan_capacity,
@@ -27,14 +27,14 @@ MODELS = {
     "Llama-3.1-8B": (8.03e9, 32 * 8 * 128, 131072),
 }
 """Parameters, numbers in a token's keys, and the context."""
-GEMMA_3_4B = Footprint(per_token=5 * 8 * KIB, per_window_token=29 * 8 * KIB, window=1024)
+GEMMA_3_4B = CacheSpec(per_token=5 * 8 * KIB, per_window_token=29 * 8 * KIB, window=1024)
 """In float32."""
 
 
-def plan(footprint, num_bytes, context, **settings):
+def plan(spec, num_bytes, context, **settings):
     checkpoint = SimpleNamespace(window=context)
     config = SimpleNamespace(checkpoint=checkpoint, settings=Settings(**settings))
-    capacity = plan_capacity(config, Arguments(), Budget(num_bytes, is_committed=True), footprint)
+    capacity = plan_capacity(config, Arguments(), Budget(num_bytes, is_committed=True), spec)
     assert capacity.num_bytes <= num_bytes
     return capacity
 
@@ -78,7 +78,7 @@ def test_utilization_is_this_processes_share_of_the_gpu():
 def test_sliding_layers_are_charged_only_for_their_windows():
     assert plan(GEMMA_3_4B, 2 * GIB, 131072).context_length > 38000
     assert plan(GEMMA_3_4B, 7 * GIB, 131072).context_length == 131072
-    mistral = Footprint(per_window_token=128 * KIB, window=4096)
+    mistral = CacheSpec(per_window_token=128 * KIB, window=4096)
     assert plan(mistral, GIB, 32768).context_length == 32768
 
 
@@ -88,7 +88,7 @@ def test_a_prompt_that_is_not_split_needs_all_of_its_sliding_keys_at_once():
 
 
 def test_each_running_sequence_has_two_slots_of_state_and_some_are_left_for_snapshots():
-    qwen_3_5 = Footprint(per_token=24 * KIB, per_state=20 * MIB)
+    qwen_3_5 = CacheSpec(per_token=24 * KIB, per_state=20 * MIB)
     capacity = plan(qwen_3_5, 2 * GIB, 32768)
     assert (capacity.max_num_seqs, capacity.num_states, capacity.context_length) == (22, 51, 32768)
     with pytest.raises(LoadError, match="raise kv_cache_memory_bytes"):

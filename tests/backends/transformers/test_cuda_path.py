@@ -11,13 +11,19 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from enginebay.backends.transformers.load import torch_path
-from enginebay.backends.transformers.load.fused_layer import fuse_layers
-from enginebay.backends.transformers.run import attention
-from enginebay.backends.transformers.run.chunk_reader import ChunkReader
-from enginebay.backends.transformers.run.kv_cache import KVCache, LayerSpec
-from enginebay.backends.transformers.schedule.sequence import Chunk, Sequence
-from tests.backends.transformers.helpers import ask, greedy, random_prompt, reference_model
+from enginebay.backends.transformers.batch.sequence import Chunk, Sequence
+from enginebay.backends.transformers.hf.load import decoder
+from enginebay.backends.transformers.hf.paged import attention
+from enginebay.backends.transformers.hf.paged.chunk_reader import ChunkReader
+from enginebay.backends.transformers.hf.paged.fused_layer import fuse_layers
+from enginebay.backends.transformers.hf.paged.kv_cache import KVCache, LayerSpec
+from tests.backends.transformers.helpers import (
+    ask,
+    capture_graphs,
+    greedy,
+    random_prompt,
+    reference_model,
+)
 from tests.tiny_models import DECODER
 
 
@@ -30,7 +36,7 @@ def kernel(monkeypatch):
         for name, value in list(vars(module).items()):
             if isinstance(value, triton.JITFunction):
                 monkeypatch.setattr(module, name, triton.jit(value.fn))
-    from enginebay.backends.transformers.kernels.cuda import attention as module
+    from enginebay.backends.transformers.hf.cuda import attention as module
 
     monkeypatch.setattr(module, "MAX_SHARES", 2)
     return module.TritonAttention.for_chunks
@@ -81,8 +87,8 @@ def test_attention_equals_torch(
 )
 @torch.no_grad()
 def test_the_triton_layer_equals_the_models_own(kernel, monkeypatch, model_type, fields):
-    from enginebay.backends.transformers.kernels.cuda import layer
-    from enginebay.backends.transformers.load.triton_layer import TritonLayer
+    from enginebay.backends.transformers.hf.cuda import layer_kernels as layer
+    from enginebay.backends.transformers.hf.cuda.layer import TritonLayer
 
     # No size is a multiple of a tile's.
     monkeypatch.setattr(layer, "ROWS", 16)
@@ -130,7 +136,7 @@ async def test_graphs_pad_each_batch_to_its_bucket(load, tiny, kernel, model_typ
     def capture(forward):
         return lambda: replayed.append(forward.args[0]) or forward()
 
-    engine.stepper.runner.capture_graphs(capture, 3, engine.info.context_length)
+    capture_graphs(engine, capture, 3)
     cases = [(random_prompt(28), 7), (random_prompt(3), 5), (random_prompt(6), 3)]
     replies = await asyncio.gather(*(ask(engine, *case) for case in cases))
     model = reference_model(tiny(model_type))
@@ -146,22 +152,21 @@ async def test_a_failed_capture_costs_only_its_bucket(load, tiny, kernel, caplog
         return forward
 
     engine = await load(tiny(), cpu_kernels="off")
-    engine.stepper.runner.capture_graphs(capture, 4, engine.info.context_length)
+    assert capture_graphs(engine, capture, 4).graph_sizes == left
     assert "without CUDA graphs for batches of 1, " in caplog.text
-    assert engine.stepper.runner.graphs.sizes == left
     assert (await ask(engine, [1, 2], 3)).token_ids == greedy(reference_model(tiny()), [1, 2], 3)
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", "lfm2", "bloom"])
 async def test_a_measured_step_sizes_the_cache(load, tiny, monkeypatch, model_type):
     """The step is real. What the GPU says of its memory is not."""
-    plan = torch_path._plan
+    plan = decoder.plan_on_device
 
     def plan_for_gpu(config, arguments, model, *rest):
         like = SimpleNamespace(config=model.config, device=torch.device("cuda"))
         return plan(config, arguments, like, *rest)
 
-    monkeypatch.setattr(torch_path, "_plan", plan_for_gpu)
+    monkeypatch.setattr(decoder, "plan_on_device", plan_for_gpu)
     readings = {"memory_allocated": 1000, "max_memory_allocated": 1 << 20}
     readings |= {"mem_get_info": (1 << 30, 2 << 30), "reset_peak_memory_stats": None}
     for name, value in readings.items():

@@ -8,8 +8,7 @@ import pytest
 import torch
 import transformers as hf
 
-from enginebay.backends.transformers.load.linears import CompiledLinear
-from enginebay.backends.transformers.load.model import pick_dtype
+from enginebay.backends.transformers.hf.model import pick_dtype
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import LoraAdapter, ModelSpec
 from enginebay.common.errors import LoadError, PromptTooLong
@@ -68,6 +67,7 @@ RULES = {
     "min_new_tokens": lambda plain: plain.index(plain[2]) + 1,
     "no_repeat_ngram_size": lambda plain: 2,
     "encoder_no_repeat_ngram_size": lambda plain: 1,
+    "encoder_repetition_penalty": lambda plain: 3.0,
     "bad_words_ids": lambda plain: [[EOS], plain[1:3], [plain[-2]]],
     "suppress_tokens": lambda plain: plain[:4],
     "begin_suppress_tokens": lambda plain: plain[:1],
@@ -92,9 +92,8 @@ async def test_generation_config_applies_as_in_generate(load, tmp_path, rule):
 
 
 async def test_settings_that_do_not_apply_are_named(load, tmp_path, caplog):
-    await load(build_encoder_decoder(tmp_path, "t5", num_beams=4, encoder_repetition_penalty=2.0))
+    await load(build_encoder_decoder(tmp_path, "t5", num_beams=4))
     assert "num_beams of 4" in caplog.text
-    assert "encoder_repetition_penalty of 2.0" in caplog.text
     assert "length_penalty" not in caplog.text
 
 
@@ -171,11 +170,9 @@ async def test_lora_applies_to_both_halves(load, t5, tmp_path):
 @pytest.mark.long
 async def test_int8_quantizes_both_halves(load, bart):
     engine = await load(bart, quantization="int8")
-    modules = engine.stepper.runner.model.named_modules()
-    compiled = {
-        path.split(".")[1] for path, m in modules if type(m) is CompiledLinear and "." in path
-    }
-    assert compiled == {"encoder", "decoder"}
+    layers = engine.stepper.runner.model.model
+    for weight in (half.layers[0].fc1.weight for half in (layers.encoder, layers.decoder)):
+        assert weight.weight_bytes < 1.5 * weight.numel()
     (first,) = (await ask(engine, PROMPTS[1], 1, logprobs=5)).logprobs
     with torch.no_grad():
         logits = reference(bart)(torch.tensor(PROMPTS[1:2]), labels=torch.tensor([[BOS]])).logits

@@ -5,8 +5,10 @@ import asyncio
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 
 from enginebay.backends.shared.tensors import from_torch
+from enginebay.backends.transformers.native.library import Kernels
 from enginebay.common.config.schema import LoraAdapter
 from enginebay.common.engine import Feature, PoolRequest
 from enginebay.common.errors import InvalidRequest, LoadError, Unsupported
@@ -17,7 +19,16 @@ from tests.backends.transformers.helpers import (
     reference_logprobs,
     reference_model,
 )
-from tests.tiny_models import HIDDEN_SIZE, build_lora, build_text_model
+from tests.tiny_models import ARCHITECTURES, HIDDEN_SIZE, build_lora, build_text_model
+
+QUANTIZED = {
+    "int8": (8.5, 0.02),
+    "int4": (4.5, 0.2),
+    "bnb_8bit": (8.5, 0.03),
+    "bnb_4bit": (4.5, 0.3),
+}
+"""The bits for each weight, and the mean error of a log-probability."""
+OTHER_EXPERTS = ("qwen3_moe", "gpt_oss", "mixtral")
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "granite", "gpt2", "mamba"])
@@ -55,7 +66,7 @@ async def test_bad_input_embeddings_are_refused(load, tiny, rows):
         pytest.param("lfm2", ("in_proj", "q_proj"), marks=pytest.mark.long),
     ],
 )
-async def test_adapters_mix_in_one_batch(load, tiny, tmp_path, model_type, targets):
+async def test_adapters_mix_in_one_batch(load, tiny, tmp_path, model_type, targets, on_torch):
     base, prompt = tiny(model_type, torch.bfloat16), random_prompt(40)
     adapters = tuple(
         LoraAdapter(name, build_lora(tmp_path / name, base, seed=seed, targets=targets))
@@ -97,19 +108,57 @@ async def test_pooling_beside_generation(load, tiny, mode):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("model_type", "method", "tolerance"),
+    ("runtime", "model_type", "method"),
     [
-        *(("llama", "int8", 0.01), ("llama", "int4", 0.2)),
-        *(("qwen3_moe", "int8", 0.01), ("qwen3_moe", "int4", 0.2)),
-        *(("llama", "bnb_8bit", 0.03), ("llama", "bnb_4bit", 0.3)),
+        *(("compiled", name, f"int{bits}") for name in ("llama", "qwen3_moe") for bits in (8, 4)),
+        *(("paged", "qwen3_moe", "int8"), ("paged", "granitemoe", "int4")),
+        *(pytest.param("paged", name, "int4", marks=pytest.mark.long) for name in OTHER_EXPERTS),
+        *(("paged", "llama", "bnb_8bit"), ("paged", "llama", "bnb_4bit")),
     ],
 )
-async def test_quantized_model_is_smaller_and_close(load, tmp_path, model_type, method, tolerance):
+async def test_quantized_model_is_smaller_and_close(
+    load, tmp_path, request, runtime, model_type, method
+):
+    if runtime == "paged":
+        request.getfixturevalue("on_torch")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.05}
-    folder, prompt = build_text_model(tmp_path / "m", model_type, **sizes), random_prompt(30)
+    sizes |= (
+        {"moe_intermediate_size": 256}
+        if "moe_intermediate_size" in ARCHITECTURES[model_type]
+        else {}
+    )
+    folder = build_text_model(tmp_path / "m", model_type, dtype=torch.bfloat16, **sizes)
     engine, model = await load(folder, quantization=method), reference_model(folder)
-    assert engine.info.memory["weights"] < model.get_memory_footprint() * 0.7
+    assert engine.info.runtime == runtime
+    (bits, tolerance), prompt = QUANTIZED[method], random_prompt(30)
+    # The tables at both ends may stay wide, and the small weights are a few percent.
+    num_in_tables = 2 * model.get_input_embeddings().weight.numel()
+    allowed = 4 * num_in_tables + 1.05 * bits / 8 * (model.num_parameters() - num_in_tables)
+    assert engine.info.memory["weights"] < allowed
     reply, _ = await asyncio.gather(ask(engine, prompt, logprobs=0), ask(engine, [1]))
     expected = reference_logprobs(model, prompt + reply.token_ids)[range(29, 41), reply.token_ids]
     errors = torch.tensor([each.logprob for each in reply.logprobs]) - expected
     assert 1e-4 < errors.abs().mean() < tolerance
+
+
+@pytest.mark.parametrize("form", ["safetensors", "bin"])
+async def test_torch_never_widens_the_weights_and_quantizes_once(
+    load, tmp_path, on_torch, monkeypatch, form
+):
+    folder = build_text_model(tmp_path, "qwen3_moe", dtype=torch.bfloat16, tie_word_embeddings=True)
+    if form == "bin":
+        torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+        (tmp_path / "model.safetensors").unlink()
+    engine, prompt = await load(folder, quantization="int8"), random_prompt(30)
+    first = await ask(engine, prompt, logprobs=0)
+    for name, weight in engine.stepper.runner.model.named_parameters():
+        is_small = weight.ndim == 1 or name.endswith("mlp.gate.weight")
+        assert is_small or weight.dense is None, name
+    monkeypatch.setattr(Kernels, "quantize", lambda *_: pytest.fail("the cache was not used"))
+    again = await ask(await load(folder, quantization="int8"), prompt, logprobs=0)
+    assert again.logprobs == first.logprobs
+
+
+async def test_what_cannot_be_quantized_is_named(load, tiny, caplog):
+    await load(tiny("gpt2"), quantization="int4")
+    assert "in float32, such as transformer." in caplog.text

@@ -13,9 +13,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from enginebay.backends.transformers.kernels.cpu import library
-from enginebay.backends.transformers.load import compiled, cores, examination, families
-from enginebay.backends.transformers.run.compiled import CompiledRunner
+from enginebay.backends.transformers import runtimes
+from enginebay.backends.transformers.loop import cores
+from enginebay.backends.transformers.native import library, models
 from enginebay.common import cache
 from enginebay.common.errors import EngineError, LoadError
 from tests.backends.transformers.helpers import ask, greedy, random_prompt, reference_model
@@ -46,13 +46,13 @@ def edit(tiny, tmp_path):
 
 
 def is_compiled(engine):
-    return isinstance(engine.stepper.runner, CompiledRunner)
+    return engine.info.runtime == "compiled"
 
 
 @pytest.mark.parametrize("variant", library.supported_variants())
 async def test_each_instruction_set_can_be_forced(load, tiny, variant):
     engine = await load(folder := tiny("qwen3", torch.bfloat16), cpu_kernels=variant)
-    assert engine.stepper.runner.decoder.kernels.variant == variant
+    assert engine.stepper.runner.program.kernels.variant == variant
     prompt = random_prompt(20)
     assert (await ask(engine, prompt)).token_ids == greedy(reference_model(folder), prompt)
 
@@ -90,15 +90,15 @@ async def test_by_default_no_logprob_depends_on_the_neighbours(load, tiny, quant
 async def test_a_change_to_the_bindings_outdates_the_cache(load, tiny, own_cache, monkeypatch):
     await load(tiny())
     stamp = cache._stamp
-    monkeypatch.setattr(cache, "_stamp", lambda path: path.name != "abi.py" and stamp(path))
+    monkeypatch.setattr(cache, "_stamp", lambda path: path.name != "program.py" and stamp(path))
     await load(tiny())
-    assert len(list(own_cache.glob("blueprint-*"))) == 2
+    assert len(list(own_cache.glob("compiled-*"))) == 2
 
 
 async def test_a_second_load_neither_checks_nor_converts(load, tiny, own_cache, monkeypatch):
     first = await ask(await load(tiny(), quantization="int4"), [1, 2], logprobs=0)
     with monkeypatch.context() as patch:
-        patch.delattr(examination, "examine")
+        patch.setattr(runtimes, "verify_apart", pytest.fail)
         patch.delattr(library.Kernels, "quantize")
         second = await ask(await load(tiny(), quantization="int4"), [1, 2], logprobs=0)
     for entry in own_cache.glob("*-*"):
@@ -112,16 +112,16 @@ async def test_a_second_load_neither_checks_nor_converts(load, tiny, own_cache, 
 
 
 @pytest.mark.parametrize(
-    "cause", ["activation", "no compiled kernels", "own logits", "pack_weights"]
+    "cause", ["activation", "no compiled kernels", "own logits", "cpu_kernels"]
 )
 async def test_torch_serves_and_the_log_says_why(load, edit, own_cache, monkeypatch, caplog, cause):
     folder = edit(hidden_act="relu" if cause == "activation" else "silu")
     if cause == "no compiled kernels":
         monkeypatch.setattr(library, "VARIANTS", ())
     if cause == "own logits":
-        monkeypatch.setitem(compiled.FAMILIES, "llama", families.GEMMA)
+        monkeypatch.setitem(models.FAMILIES, "llama", models.Granite)
     with caplog.at_level(logging.INFO, "enginebay"):
-        engine = await load(folder, pack_weights=cause != "pack_weights")
+        engine = await load(folder, cpu_kernels=cause != "cpu_kernels")
     assert not is_compiled(engine)
     assert any("runs on torch, because" in line and cause in line for line in caplog.messages)
     assert (await ask(engine, [1, 2])).token_ids == greedy(reference_model(folder), [1, 2])

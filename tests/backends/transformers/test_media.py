@@ -1,24 +1,31 @@
-"""Images, video and audio against `generate`, on the paged path and the plain one."""
+"""Images, video and audio against `generate`, on each runtime."""
 
 import asyncio
 import hashlib
+import threading
 import weakref
 
 import numpy as np
 import pytest
+import torch
 import transformers as hf
 
-from enginebay.backends.transformers.run.paged import PagedRunner
+from enginebay.backends.shared.audio import check_audio
+from enginebay.backends.transformers.hf.media.towers import Towers
+from enginebay.backends.transformers.loop import apart
+from enginebay.common.config.resolve import resolve
+from enginebay.common.config.schema import ModelSpec
 from enginebay.common.engine import Feature, Media
 from enginebay.common.engine.tensor import Tensor
-from enginebay.common.errors import InvalidRequest
-from tests.backends.transformers.helpers import ask, greedy, reference_model, request
+from enginebay.common.errors import EngineError, InvalidRequest
+from tests.backends.transformers.helpers import ask, greedy, preempt_once, reference_model, request
 from tests.checkpoints import SMOLVLM, fetch
 from tests.tiny_models import build_llava, build_qwen_audio, build_qwen_vl
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 AUDIO = "<|audio_bos|><|AUDIO|><|audio_eos|>"
+TONE = np.sin(np.arange(8000) ** 1.3 / 100).astype(np.float32)
 
 
 def pixels(*shape, seed=0):
@@ -30,7 +37,17 @@ def item(modality, array, rate=0.0):
 
 
 def ask_about(engine, text, *media, max_tokens=8):
-    return ask(engine, [1], max_tokens, text=text, media=media)
+    return ask(engine, [1], max_tokens, text=text, media=media, logprobs=0)
+
+
+def assert_generated(reply, model, inputs, tolerance=2e-3):
+    options = {"do_sample": False, "eos_token_id": None, "max_new_tokens": len(reply.token_ids)}
+    output = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+    logprobs, token_ids = torch.cat(output.logits).log_softmax(-1).max(-1)
+    assert reply.token_ids == token_ids.tolist()
+    assert [each.logprob for each in reply.logprobs] == pytest.approx(
+        logprobs.tolist(), abs=tolerance
+    )
 
 
 async def check(engine, folder, cases, max_tokens=8):
@@ -49,9 +66,10 @@ async def check(engine, folder, cases, max_tokens=8):
     return replies
 
 
-async def test_qwen_vl_keeps_each_requests_positions(load, tmp_path):
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+async def test_qwen_vl_keeps_each_requests_positions(load, tmp_path, kernels):
     folder = build_qwen_vl(tmp_path / "model")
-    engine = await load(folder, max_num_batched_tokens=8, kv_cache_memory_bytes=64 * 256)
+    engine = await load(folder, max_num_batched_tokens=8, cpu_kernels=kernels)
     assert {Feature.IMAGE, Feature.VIDEO} <= engine.info.features
     small, wide, frames = pixels(56, 56), pixels(60, 200), pixels(4, 56, 84)
     video = {"videos": [frames], "do_sample_frames": False}
@@ -65,22 +83,52 @@ async def test_qwen_vl_keeps_each_requests_positions(load, tmp_path):
         ),
         (f"{VIDEO}?", [item("video", frames, 0.5)], video),
     ]
+    preempt_once(engine, after_tokens=9)
     await check(engine, folder, cases, max_tokens=24)
     assert engine.stepper.scheduler.num_preemptions > 0
 
 
-async def test_prefix_cache_tells_images_apart_and_skips_the_encoder(load, tmp_path):
+async def test_prefix_cache_tells_images_apart_and_skips_the_encoder(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(apart, "ENCODINGS_BYTES", 0)
     folder = build_llava(tmp_path / "model")
     engine = await load(folder, max_num_batched_tokens=8, block_size=4)
-    assert isinstance(engine.stepper.runner, PagedRunner)
+    assert engine.info.runtime == "paged"
     text, images = "look at <image> and tell", [pixels(32, 32, seed=seed) for seed in (0, 1)]
     replies = await check(
         engine, folder, [(text, [item("image", x)], {"images": [x]}) for x in images]
     )
     assert sorted(reply.prompt.num_cached_tokens for reply in replies) == [0, 8]
-    engine.stepper.runner.model.model.vision_tower = None
+    monkeypatch.delattr(Towers, "encode")
     again = await ask_about(engine, text, item("image", images[1]))
     assert (again.token_ids, again.prompt.num_cached_tokens) == (replies[1].token_ids, 32)
+
+
+async def test_text_flows_while_an_image_is_encoded_and_a_cancel_stops_that(load, tmp_path):
+    engine = await load(build_llava(tmp_path / "model"))
+    first, second = engine.stepper.runner.model.model.vision_tower.encoder.layers
+    began, may_go_on, passed = threading.Event(), threading.Event(), []
+
+    def pause(*_):
+        began.set()
+        may_go_on.wait(60)
+
+    first.register_forward_hook(pause)
+    second.register_forward_hook(lambda *_: passed.append(1))
+    image = item("image", pixels(32, 32))
+    asking = asyncio.create_task(ask_about(engine, "<image>?", image))
+    assert await asyncio.to_thread(began.wait, 60)
+    assert len((await asyncio.wait_for(ask(engine, [1, 2], 5), 30)).token_ids) == 5
+    asking.cancel()
+    await asyncio.sleep(0)
+    may_go_on.set()
+    await asyncio.wait([asking])
+    assert not passed
+    assert len((await ask_about(engine, "<image>?", image)).token_ids) == 8
+    assert passed == [1]
+
+    second.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        await ask_about(engine, "<image>?", item("image", pixels(32, 32, seed=1)))
 
 
 async def test_the_sequences_of_a_request_share_its_processed_media(load, tmp_path):
@@ -110,6 +158,14 @@ async def test_audio(load, tmp_path):
     ]
     await check(engine, folder, cases)
 
+    long = item("audio", np.resize(tones[0], 90 * 16000), 16000)
+    with pytest.raises(InvalidRequest, match="only the first 30 seconds of a clip, and one has 90"):
+        await ask_about(engine, AUDIO, long)
+    config = resolve(ModelSpec(model=folder), "transformers")
+    check_audio(config, [item("audio", np.resize(tones[0], 30 * 16000), 16000)])
+    with pytest.raises(InvalidRequest, match="only the first 30 seconds"):
+        check_audio(config, [item("audio", np.zeros(31 * 16000, np.float32), 16000)])
+
 
 async def test_media_that_does_not_fit_the_prompt_is_refused(load, tmp_path):
     folder = build_qwen_vl(tmp_path / "model")
@@ -132,7 +188,7 @@ async def test_media_that_does_not_fit_the_prompt_is_refused(load, tmp_path):
 async def test_smolvlm(load):
     folder, kwargs = fetch(SMOLVLM), {"size": {"longest_edge": 512}}
     engine = await load(folder, mm_processor_kwargs=kwargs)
-    assert isinstance(engine.stepper.runner, PagedRunner)
+    assert engine.info.runtime == "compiled"
     red = np.full((64, 64, 3), (220, 0, 0), np.uint8)
     text = "<|im_start|>User:<image>What colour is this?<end_of_utterance>\nAssistant:"
     (reply,) = await check(

@@ -3,10 +3,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from enginebay.backends.transformers.batch.media import MediaInputs
+from enginebay.backends.transformers.batch.sequence import Sequence
 from enginebay.backends.transformers.schedule.blocks import BlockPool
 from enginebay.backends.transformers.schedule.memory import CacheManager
 from enginebay.backends.transformers.schedule.scheduler import Scheduler, StepLimits
-from enginebay.backends.transformers.schedule.sequence import MediaInputs, Sequence
 
 BLOCK, WINDOW, STEP, NUM_SEQS = 2, 5, 6, 3
 FEWEST_WINDOW_BLOCKS = 8
@@ -39,7 +40,7 @@ class Model:
             if self.memory.states:
                 assert self.states[sequence.state] == sequence.token_ids[: chunk.start]
             sequence.num_computed = chunk.end
-            self.memory.commit(sequence, chunk.start)
+            self.memory.commit(chunk)
             if chunk.end == len(sequence.token_ids):
                 sequence.token_ids.append(sum(sequence.token_ids) % 2)
                 if sequence.num_output_tokens == sequence.max_tokens:
@@ -104,6 +105,14 @@ def test_a_turn_whose_answer_was_rewritten_starts_near_the_end_of_its_prompt():
     model.finish(Sequence([*range(100)], max_tokens=41))
     model.finish(second := Sequence([*range(97), 7, 7, 7, 7], max_tokens=1))
     assert second.num_cached == 92
+
+
+def test_a_long_prompt_whose_question_was_rewritten_is_not_read_again(monkeypatch):
+    monkeypatch.setattr("enginebay.backends.transformers.schedule.memory.QUESTION_TAIL", 20)
+    model = Model(num_blocks=400, num_states=10)
+    model.finish(Sequence([*range(320)], max_tokens=9))
+    model.finish(second := Sequence([*range(305), *[7] * 30], max_tokens=1))
+    assert second.num_cached == 300
 
 
 def test_a_shared_system_prompt_is_computed_twice_at_most():

@@ -6,7 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from enginebay.backends.transformers.pooling.batching import Batcher, FatalError, choose_batch
+from enginebay.backends.transformers.batch.pooler import FatalError
+from enginebay.backends.transformers.loop.pool_batches import (
+    Batcher,
+    choose_padded,
+    choose_unpadded,
+)
 from enginebay.common.engine import Feature, PoolRequest
 from enginebay.common.errors import EngineError
 from enginebay.common.tasks.dispatch import MAX_IN_FLIGHT, map_bounded
@@ -17,24 +22,32 @@ BAD, FATAL = 13, 66
 @settings(derandomize=True)
 @given(st.lists(st.integers(1, 600), min_size=1, max_size=40))
 def test_a_batch_has_the_oldest_and_keeps_its_budget(lengths):
-    chosen = choose_batch(lengths, 512, 8)
+    chosen = choose_padded(lengths, 512, 8)
     size = len(chosen) * max(lengths[index] for index in chosen)
     assert chosen[0] == 0
     assert len(set(chosen)) == len(chosen) <= 8
     assert len(chosen) == 1 or size <= 512
 
 
+def test_without_padding_the_oldest_go_first():
+    assert choose_unpadded([10, 500, 12, 1], 512, 8) == [0, 1]
+    assert choose_unpadded([600, 1], 512, 8) == [0]
+    assert choose_unpadded([1] * 9, 512, 2) == [0, 1]
+
+
 def test_like_lengths_go_together():
-    assert choose_batch([10, 500, 12, 480, 9], 4096, 8) == [0, 4, 2]
-    assert choose_batch([500, 10, 12, 480, 9], 4096, 8) == [0, 3]
+    assert choose_padded([10, 500, 12, 480, 9], 4096, 8) == [0, 4, 2]
+    assert choose_padded([500, 10, 12, 480, 9], 4096, 8) == [0, 3]
 
 
 class Bench:
     """A batcher whose first pass lasts until `release` is set. A request's result is its id."""
 
+    runtime, max_tokens, max_rows = "padded", 100, 100
+
     def __init__(self, worker):
         self.batches, self.release = [], threading.Event()
-        self.batcher = Batcher(self.forward, worker, 100, 100)
+        self.batcher = Batcher(self, worker)
         self.running = asyncio.create_task(self.batcher.run())
 
     def forward(self, requests):

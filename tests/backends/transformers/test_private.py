@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from enginebay.backends.transformers import private
+from enginebay.backends.transformers.hf import private
 
 
 @pytest.fixture(scope="module")

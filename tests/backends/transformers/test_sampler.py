@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers as hf
 
+from enginebay.backends.transformers.batch.sequence import Sequence
 from enginebay.backends.transformers.sample import batched, host
-from enginebay.backends.transformers.schedule.sequence import Sequence
 from enginebay.common.engine import Sampling
 from enginebay.common.errors import EngineError, InvalidRequest
 from tests.backends.transformers.helpers import (

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from enginebay.backends.transformers.batch.sequence import Sequence
 from enginebay.backends.transformers.schedule.blocks import BlockPool
 from enginebay.backends.transformers.schedule.memory import CacheManager
 from enginebay.backends.transformers.schedule.scheduler import Scheduler, StepLimits
-from enginebay.backends.transformers.schedule.sequence import Sequence
 from enginebay.common.engine import Sampling
 
 BLOCK = 2
@@ -30,7 +30,7 @@ def step(scheduler, slots):
                 slots[slot] = (sequence.adapter, sequence.token_ids[: position + 1])
             assert slots[slot] == (sequence.adapter, sequence.token_ids[: position + 1])
         sequence.num_computed = chunk.end
-        scheduler.memory.commit(sequence, chunk.start)
+        scheduler.memory.commit(chunk)
         if chunk.end == len(sequence.token_ids):
             sequence.token_ids.append(sum(sequence.token_ids) % 2)
             if sequence.num_output_tokens == sequence.max_tokens:

@@ -106,7 +106,7 @@ def test_lookup_backs_off_where_matches_mislead_and_resumes_for_a_copy():
     assert draft == [*range(100, 108)]
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt2"])
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt2", "qwen3_5_text", "granite_h"])
 async def test_speculation_changes_neither_greedy_nor_sampled_text(load, tiny, model_type):
     """Equal text for every seed means an equal distribution."""
     plain = await load(tiny(model_type), num_speculative_tokens=0)
@@ -122,4 +122,6 @@ async def test_speculation_changes_neither_greedy_nor_sampled_text(load, tiny, m
     assert sum(len(reply.steps) for reply in actual) < 50 * len(actual)
     # Rejected drafts must not have reached the prefix cache.
     longer = random_prompt(9) + actual[1].token_ids
-    assert (await ask(drafting, longer)).token_ids == (await ask(plain, longer)).token_ids
+    reply = await ask(drafting, longer)
+    assert reply.token_ids == (await ask(plain, longer)).token_ids
+    assert reply.prompt.num_cached_tokens == 48

@@ -1,0 +1,1 @@
+"""What the rooms pass between them: sequences, chunks, and the interface of a runner."""

@@ -1,0 +1,1 @@
+"""Triton kernels and CUDA graphs. Each kernel is tested against a torch reference."""

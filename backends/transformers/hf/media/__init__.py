@@ -1,0 +1,1 @@
+"""Images, video and audio: from files to the embeddings of their tokens."""

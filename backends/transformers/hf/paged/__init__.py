@@ -1,0 +1,1 @@
+"""Runs many sequences in one forward pass, over caches that Enginebay owns."""

@@ -1,1 +1,0 @@
-"""Code for one kind of device. Each kernel is tested against a torch reference."""

@@ -1,1 +1,0 @@
-"""From a checkpoint to a running model: device, dtype, quantization, capacity and probes."""

@@ -1,0 +1,1 @@
+"""The batching loop: its step, its thread, and how much it holds at once."""

@@ -1,1 +1,0 @@
-"""One step through the model, and the thread that runs the steps."""
