@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 
 from ..common.config.engines import ENGINE_TABLE
 from ..common.config.schema import ModelConfig
@@ -18,6 +19,8 @@ SCRIPTED = "scripted"
 
 async def start_engine(config: ModelConfig) -> Engine:
     """Load the model in this process, through `start` in the engine's `engine.py`. It blocks."""
+    # transformers would otherwise fetch kernels from the hub and run them, under every engine.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     try:
         engine = await _import_and_start(config)
     except LoadError as error:

@@ -13,25 +13,24 @@ from msgspec.structs import replace
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, GenerateRequest
 from ...common.engine.vision import EncodeRequest, RemoteWrite
-from ...common.errors import EnginebayError, EngineDead, EngineError
+from ...common.errors import EnginebayError, EngineDead, EngineError, NotServed
 from ...common.logs import configure_logging
 from .. import start_engine
 from .link import (
     Abort,
     Answered,
+    CloseGroup,
     Died,
     Failed,
     Link,
     Load,
     Loaded,
+    OpenGroup,
     Query,
-    Received,
-    Share,
     Start,
     StartSibling,
     Stepped,
     ToEngine,
-    Unshare,
 )
 
 log = logging.getLogger("enginebay.engine")
@@ -45,7 +44,7 @@ class Child:
         self._closed = asyncio.Event()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._shared: dict[int, GenerateRequest] = {}
-        self._link = Link(ToEngine, self._on_message, self._closed.set)
+        self._link = Link(ToEngine, self._on_batch, self._closed.set)
 
     async def run(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -53,24 +52,30 @@ class Child:
         try:
             self._engine = await start_engine(await self._config)
             self._link.send(Loaded(self._engine.info))
-            cause = await self._engine.wait_dead()
+            died = Died(await self._engine.wait_dead())
+        except NotServed as error:
+            died = Died(error.reason, is_not_served=True)
         except Exception as error:
-            cause = str(_translate(error))
-        self._link.send(Died(cause))
+            died = Died(str(_translate(error)))
+        self._link.send(died)
         self._link.close()
         await self._closed.wait()
         os._exit(1)  # A broken engine's threads and exit handlers may never finish.
+
+    def _on_batch(self, messages: list[ToEngine]) -> None:
+        for message in messages:
+            self._on_message(message)
 
     def _on_message(self, message: ToEngine) -> None:
         match message:
             case Start(id, request):
                 self._start(id, request)
-            case Share(request):
+            case OpenGroup(request):
                 self._shared[request.group] = request
             case StartSibling(id, group, seed):
                 shared = self._shared[group]
                 self._start(id, replace(shared, sampling=replace(shared.sampling, seed=seed)))
-            case Unshare(group):
+            case CloseGroup(group):
                 del self._shared[group]
             case Abort(id) if id in self._tasks:
                 self._tasks[id].cancel()
@@ -80,7 +85,6 @@ class Child:
                 pass
 
     def _start(self, id: int, request: GenerateRequest | Query) -> None:
-        self._link.send(Received(id))  # It leaves before the task runs, and so before any crash.
         self._tasks[id] = asyncio.create_task(self._serve(id, request))
         self._tasks[id].add_done_callback(lambda _: self._tasks.pop(id))
 

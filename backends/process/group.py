@@ -1,4 +1,8 @@
-"""A process group that cannot outlive the process that made it."""
+"""A process group that cannot outlive the process that made it.
+
+It is for children that run long and that are not ours to change: engines and stock backends. A
+child that ends by itself needs only `subprocess`.
+"""
 
 import asyncio
 import contextlib

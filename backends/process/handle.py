@@ -6,7 +6,7 @@ import itertools
 import socket
 import sys
 from collections import Counter
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -15,31 +15,26 @@ from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, GenerateRequest, PoolRequest, Step
 from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
-from ...common.errors import EnginebayError, EngineDead, Interrupted, LoadError
+from ...common.errors import EnginebayError, EngineDead, Interrupted, LoadError, NotServed
 from .group import ProcessGroup
 from .link import (
     Abort,
     Answered,
+    CloseGroup,
     Died,
     Failed,
     Link,
     Load,
     Loaded,
+    OpenGroup,
     Query,
-    Received,
-    Share,
     Start,
     StartSibling,
     Stepped,
     ToFront,
-    Unshare,
 )
 
 WATCH_INTERVAL = 0.5
-
-
-class NeverReceived(EngineDead):
-    """The engine's process ended before it had read this request, so the request did not run."""
 
 
 class Mailbox:
@@ -87,19 +82,21 @@ def merge_steps(steps: list[Step]) -> Step:
 class EngineProcess(Engine):
     def __init__(self, group: ProcessGroup, stall_timeout: float) -> None:
         loop = asyncio.get_running_loop()
+        self.before_delivery: Callable[[], None] = lambda: None
+        """Called before answers or a death reach the open requests, which it may fail instead."""
         self._group = group
         self._ids = itertools.count()
         self._mailboxes: dict[int, Mailbox] = {}
-        self._last_received = -1
         self._siblings = Counter[int]()
         """How many sequences of each group are open."""
         self._info: asyncio.Future[EngineInfo] = loop.create_future()
+        self._load_error: type[LoadError] = LoadError
         self._cause_of_death: asyncio.Future[str] = loop.create_future()
         self._end: EnginebayError | None = None
         self._killing: asyncio.Task[None] | None = None
         self._silent_seconds = 0.0
         self._disconnected = asyncio.Event()
-        self._link = Link(ToFront, self._on_message, self._disconnected.set)
+        self._link = Link(ToFront, self._on_batch, self._disconnected.set)
         self._watchdog = asyncio.create_task(self._watch(stall_timeout))
 
     @classmethod
@@ -145,7 +142,7 @@ class EngineProcess(Engine):
 
     async def close(self) -> None:
         self._watchdog.cancel()
-        self._fail_all(Interrupted("the model was unloaded before this request finished"))
+        self.fail_all(Interrupted("the model was unloaded before this request finished"))
         self._killing = self._killing or asyncio.create_task(self._group.kill())
         await asyncio.shield(self._killing)
 
@@ -155,7 +152,7 @@ class EngineProcess(Engine):
         self._link.send(Load(config))
         await asyncio.wait([self._info, self._cause_of_death], return_when=asyncio.FIRST_COMPLETED)
         if self._cause_of_death.done():
-            raise LoadError(self._cause_of_death.result())
+            raise self._load_error(self._cause_of_death.result())
         self.info = self._info.result()
 
     async def _ask(self, query: Query) -> Any:
@@ -171,7 +168,7 @@ class EngineProcess(Engine):
         group = request.group if isinstance(request, GenerateRequest) else 0
         if group and isinstance(request, GenerateRequest):
             if not self._siblings[group]:
-                self._link.send(Share(request))
+                self._link.send(OpenGroup(request))
             self._siblings[group] += 1
             self._link.send(StartSibling(id, group, request.sampling.seed))
         else:
@@ -186,7 +183,12 @@ class EngineProcess(Engine):
                 self._siblings[group] -= 1
                 if not self._siblings[group]:
                     del self._siblings[group]
-                    self._link.send(Unshare(group))
+                    self._link.send(CloseGroup(group))
+
+    def _on_batch(self, messages: list[ToFront]) -> None:
+        self.before_delivery()
+        for message in messages:
+            self._on_message(message)
 
     def _on_message(self, message: ToFront) -> None:
         # A mailbox leaves the table with its last item, so the table is what the engine owes us.
@@ -196,8 +198,6 @@ class EngineProcess(Engine):
             find = mailboxes.pop if message.step.finish_reason else mailboxes.get
             if mailbox := find(message.id, None):
                 mailbox.put(message.step)
-        elif isinstance(message, Received):
-            self._last_received = message.id
         elif isinstance(message, Answered):
             self._silent_seconds = 0.0
             if mailbox := mailboxes.pop(message.id, None):
@@ -208,6 +208,7 @@ class EngineProcess(Engine):
         elif isinstance(message, Loaded):
             self._info.set_result(message.info)
         elif isinstance(message, Died):
+            self._load_error = NotServed if message.is_not_served else LoadError
             self._declare_dead(message.cause)
 
     async def _watch(self, stall_timeout: float) -> None:
@@ -224,16 +225,15 @@ class EngineProcess(Engine):
                 )
                 return
         cause = await self._group.describe_exit()
-        for id in [id for id in self._mailboxes if id > self._last_received]:
-            self._mailboxes.pop(id).fail(NeverReceived(f"the engine died: {cause}"))
+        self.before_delivery()
         self._declare_dead(cause)
 
     def _declare_dead(self, cause: str) -> None:
         if self._end is None:
-            self._fail_all(EngineDead(f"the engine died: {cause}"))
+            self.fail_all(EngineDead(f"the engine died: {cause}"))
             self._cause_of_death.set_result(cause)
 
-    def _fail_all(self, error: EnginebayError) -> None:
+    def fail_all(self, error: EnginebayError) -> None:
         self._end = self._end or error
         while self._mailboxes:
             self._mailboxes.popitem()[1].fail(type(error)(str(error)))

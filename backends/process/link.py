@@ -21,60 +21,54 @@ Query = PoolRequest | EncodeRequest | RemoteWrite
 Answer = Tensor | list[ImageEmbedding] | None
 
 
-class Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
+class LinkMessage(Struct, frozen=True, array_like=True, tag=True, gc=False):
     pass
 
 
-class Load(Message, frozen=True):
+class Load(LinkMessage, frozen=True):
     config: ModelConfig
 
 
-class Start(Message, frozen=True):
+class Start(LinkMessage, frozen=True):
     id: int
     request: GenerateRequest | Query
 
 
-class Share(Message, frozen=True):
+class OpenGroup(LinkMessage, frozen=True):
     """What the sequences of a group have in common. It crosses once, however many they are."""
 
     request: GenerateRequest
 
 
-class StartSibling(Message, frozen=True):
+class StartSibling(LinkMessage, frozen=True):
     id: int
     group: int
     seed: int | None
 
 
-class Unshare(Message, frozen=True):
+class CloseGroup(LinkMessage, frozen=True):
     group: int
 
 
-class Abort(Message, frozen=True):
+class Abort(LinkMessage, frozen=True):
     id: int
 
 
-class Loaded(Message, frozen=True):
+class Loaded(LinkMessage, frozen=True):
     info: EngineInfo
 
 
-class Received(Message, frozen=True):
-    """The engine has read every request up to this one."""
-
-    id: int
-
-
-class Stepped(Message, frozen=True):
+class Stepped(LinkMessage, frozen=True):
     id: int
     step: Step
 
 
-class Answered(Message, frozen=True):
+class Answered(LinkMessage, frozen=True):
     id: int
     answer: Answer
 
 
-class Failed(Message, frozen=True):
+class Failed(LinkMessage, frozen=True):
     id: int
     error_class: str
     message: str
@@ -83,31 +77,33 @@ class Failed(Message, frozen=True):
         return vars(errors).get(self.error_class, errors.EngineError)(self.message)
 
 
-class Died(Message, frozen=True):
+class Died(LinkMessage, frozen=True):
     """The engine failed to load, or can serve no more."""
 
     cause: str
+    is_not_served: bool = False
+    """Whether `cause` is a reason to give the model to another backend."""
 
 
-ToEngine = Load | Start | Share | StartSibling | Unshare | Abort
-ToFront = Loaded | Received | Stepped | Answered | Failed | Died
+ToEngine = Load | Start | OpenGroup | StartSibling | CloseGroup | Abort
+ToFront = Loaded | Stepped | Answered | Failed | Died
 
 
 class Link(asyncio.Protocol):
     """Length-prefixed MessagePack. What one turn of the loop sends leaves as one array."""
 
     def __init__(
-        self, incoming: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
+        self, incoming: Any, on_batch: Callable[[list[Any]], None], on_close: Callable[[], None]
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._decode = msgpack.Decoder(GenericAlias(list, incoming)).decode
         self._encode = msgpack.Encoder().encode
-        self._on_message = on_message
+        self._on_batch = on_batch
         self._on_close = on_close
         self._inbox = bytearray()
         self._outbox: list[bytes] = []
 
-    def send(self, message: Message) -> None:
+    def send(self, message: LinkMessage) -> None:
         encoded = self._encode(message)  # Now, so that a bad one fails only its sender.
         if not self._outbox:
             self._loop.call_soon(self.flush)
@@ -138,7 +134,6 @@ class Link(asyncio.Protocol):
                 end = start + int.from_bytes(view[offset:start])
                 if end > len(view):
                     break
-                for message in self._decode(view[start:end]):
-                    self._on_message(message)
+                self._on_batch(self._decode(view[start:end]))
                 offset = end
         del self._inbox[:offset]

@@ -48,6 +48,10 @@ class Script(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     repeat: int = 1
     interval: float = 0.0
     """Seconds between tokens."""
+    delay: float = 0.0
+    """Seconds before the first token."""
+    then: "Script | None" = None
+    """What is played once the prompt holds the first line of this text, as the next turn does."""
     fault: Literal["error", "drop", "hang", "crash"] | None = None
     """What happens after the text, in place of the stop token."""
     load_seconds: float = 0.0
@@ -76,6 +80,8 @@ class ScriptedEngine(Engine):
         once = self._tokenizer.encode(script.text, add_special_tokens=False).ids
         ending = [] if script.fault else sampling.stop_token_ids[:1]
         prompt = PromptInfo(length)
+        if script.delay:
+            await asyncio.sleep(script.delay)
         for count, token_id in enumerate([*once * min(script.repeat, max_tokens), *ending], 1):
             await (self._next_tick(script.interval) if script.interval else asyncio.sleep(0))
             logprobs = None
@@ -93,11 +99,15 @@ class ScriptedEngine(Engine):
             yield Step([], None, prompt, "stop")
 
     def _find_script(self, token_ids: list[int]) -> Script:
-        found = SCRIPT_IN_PROMPT.findall(self._tokenizer.decode(token_ids, False))
+        prompt = self._tokenizer.decode(token_ids, False)
+        found = SCRIPT_IN_PROMPT.findall(prompt)
         try:
-            return msgspec.json.decode(found[-1], type=Script) if found else self._script
+            script = msgspec.json.decode(found[-1], type=Script) if found else self._script
         except msgspec.DecodeError as error:
             raise InvalidRequest(f"the prompt's script is not valid: {error}") from None
+        while script.then and script.text.partition("\n")[0] in prompt:
+            script = script.then
+        return script
 
     def _next_tick(self, interval: float) -> asyncio.Future[None]:
         """Requests of one pace step together, as a real engine's batch does."""

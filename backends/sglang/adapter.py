@@ -28,6 +28,9 @@ from ...common.engine import (
 )
 from ...common.engine.tensor import Tensor
 from ...common.errors import EnginebayError, EngineDead, EngineError, Unsupported
+from ...common.text.tokenizer import Tokenizer
+from ..shared.audio import check_audio
+from ..shared.generation_rules import RULES_KEY, encode_rules
 from ..shared.tensors import dtype_name, from_torch, to_torch
 from ..shared.versions import installed_version
 from .errors import from_status
@@ -76,9 +79,13 @@ async def start(config: ModelConfig) -> Engine:
 
 class SGLangEngine(Engine):
     def __init__(self, config: ModelConfig, engine: Any, main: SchedulerMain) -> None:
+        self._config = config
         self.info = _describe(config, engine.tokenizer_manager, main.reports.read_ranks())
         self._engine = engine
+        self._rules = config.generation_rules if config.generation_rules.in_force else None
         self._manager = engine.tokenizer_manager
+        if self._manager.mm_processor is not None:
+            Tokenizer.for_model(config).align(self._manager.processor)
         self._reports = main.reports
         # SGLang aborts by prefix, so all ids have one length.
         self._ids = (f"{number:016x}" for number in itertools.count())
@@ -127,6 +134,8 @@ class SGLangEngine(Engine):
 
     async def _build_input(self, request: GenerateRequest) -> GenerateReqInput:
         params = sampling_params(request.sampling, request.grammar)
+        if self._rules:
+            params.setdefault("custom_params", {})[RULES_KEY] = encode_rules(self._rules, request)
         token_ids = request.token_ids
         prompt: dict[str, Any] = {"input_ids": token_ids}
         if request.embeddings is not None:
@@ -136,6 +145,7 @@ class SGLangEngine(Engine):
             rows = PositionalEmbeds(to_torch(request.embeddings), list(range(len(token_ids))))
             prompt = {"input_ids": token_ids, "positional_embed_overrides": rows}
         elif request.media:
+            await asyncio.to_thread(check_audio, self._config, request.media)
             prompt = {"text": request.text} | await asyncio.to_thread(
                 media_fields, request.media, self._manager.mm_processor
             )

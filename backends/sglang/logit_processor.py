@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""Runs `penalties.py` in the scheduler's process, through SGLang's hook for logit processors."""
+"""Runs the checkpoint's rules and `penalties.py` through SGLang's hook for logit processors."""
 
 import functools
 from typing import Any
@@ -13,6 +13,7 @@ from sglang.srt.sampling.custom_logit_processor import (
 )
 
 from ...common.engine import Sampling
+from ..shared.generation_rules import RULES_KEY, apply_encoded
 from .penalties import Row, apply_penalties
 from .sampling import PENALTIES_KEY
 
@@ -21,7 +22,11 @@ class Penalties(CustomLogitProcessor):
     supports_uncommitted_output_ids = True
 
     def __call__(self, logits: torch.Tensor, params: list[dict[str, Any]]) -> torch.Tensor:
-        apply_penalties(logits, [_read_row(row) for row in params])
+        rows = [_read_row(each) for each in params]
+        for scores, row, each in zip(logits, rows, params, strict=True):
+            if RULES_KEY in each:
+                apply_encoded(each[RULES_KEY], row.prompt.tolist(), row.output.tolist(), scores)
+        apply_penalties(logits, rows)
         return logits
 
 
@@ -31,7 +36,9 @@ def _read_row(params: dict[str, Any]) -> Row:
     prompt = req.origin_input_ids_unpadded if req.positional_embed_overrides is None else ()
     output = output_ids_with_uncommitted(req, params)
     return Row(
-        _decode(params[PENALTIES_KEY]), np.array(prompt, np.int64), np.array(output, np.int64)
+        _decode(params.get(PENALTIES_KEY, "{}")),
+        np.array(prompt, np.int64),
+        np.array(output, np.int64),
     )
 
 

@@ -6,7 +6,7 @@ only part of such a group would kill the scheduler, so the rest of the group get
 
 from pathlib import Path
 
-import torch
+import numpy as np
 from safetensors import safe_open
 
 from ...common.config.schema import Checkpoint
@@ -24,7 +24,7 @@ def fill_fused_groups(factors: Factors, checkpoint: Checkpoint) -> Factors:
         group = next((group for group in (ATTENTION, FEED_FORWARD) if name in group), ())
         for other in present.intersection(group):
             width = _attention_width(checkpoint, other) if group is ATTENTION else len(b)
-            zeros = torch.zeros_like(a), torch.zeros(width, len(a))
+            zeros = np.zeros_like(a), np.zeros((width, len(a)), np.float32)
             filled.setdefault(f"{parent}.{other}", zeros)
     return filled
 
@@ -33,7 +33,7 @@ def _layer_names(checkpoint: Checkpoint) -> set[str]:
     """Some models have an `up_proj` with no gate. Without safetensors, assume the usual."""
     names = set()
     for path in Path(checkpoint.path).glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "numpy") as file:
             names.update(part for key in file.keys() for part in key.split("."))  # noqa: SIM118
     return names or {*ATTENTION, *FEED_FORWARD}
 

@@ -13,7 +13,7 @@ from ...common.config.engine_args import select_engine_args
 from ...common.config.options import convert
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
-from ..shared.lora import stage_loras
+from ..shared.staged_lora import stage_loras
 from ..shared.versions import describe_mismatch
 from .lora import fill_fused_groups
 from .settings import environment, translate

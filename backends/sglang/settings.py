@@ -141,8 +141,11 @@ def _overrides(checkpoint: Checkpoint) -> dict[str, Any]:
 def _check_pooling(config: ModelConfig) -> None:
     checkpoint = config.checkpoint
     pooling = checkpoint.pooling
-    if checkpoint.task == "embed" and (pooling.mode == "other" or pooling.has_other_modules):
-        problem = "this checkpoint's sentence-transformers modules"
+    if checkpoint.task in POOLING_TASKS and not pooling.is_plain:
+        names = " and ".join(pooling.other_modules) or "Pooling"
+        problem = f"this checkpoint's sentence-transformers modules ({names})"
+    elif pooling.answers:
+        problem = "a reranker that scores by the logits of its next token"
     elif checkpoint.task == "classify_tokens" and checkpoint.hf_config.get("model_type") != "bert":
         problem = "token classification on any architecture but BERT"
     else:

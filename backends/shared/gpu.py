@@ -5,12 +5,15 @@ install.sh runs this module, which prints the reason and fails if there is one.
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 AMD_DEVICE = Path("/dev/kfd")
+DEVICES = (AMD_DEVICE, *map(Path, ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu")))
+"""AMD's, and NVIDIA's on Linux, under WSL and on Jetson."""
 VARIANT_FILE = Path(sys.prefix, "variant")
 """Only a package has this file. It has no install.sh, so its fix is another variant."""
 HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -35,6 +38,11 @@ class TorchBuild:
     sees_gpu: bool = False
     oldest_capability: float = 0.0
     """The oldest NVIDIA compute capability that this build has kernels for."""
+
+
+def may_have_gpu() -> bool:
+    """Whether there is an NVIDIA or AMD driver. Asking torch would take seconds."""
+    return any(map(Path.exists, DEVICES)) or shutil.which("nvidia-smi") is not None
 
 
 def find_nvidia_gpus() -> list[NvidiaGpu]:

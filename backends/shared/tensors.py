@@ -18,3 +18,11 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
 def from_torch(tensor: torch.Tensor) -> Tensor:
     data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes()
     return Tensor(dtype_name(tensor.dtype), tuple(tensor.shape), data)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain copy to a GPU waits for all of its queued work. This one only joins the queue.
+
+    CUDA stages unpinned memory before the call returns, so the source may go. MPS does not.
+    """
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -28,6 +28,8 @@ def describe_mismatch(engine: str, problem: object) -> str:
     installed = installed_version(engine)
     if installed is None:
         return f"{engine} is not installed in this environment; run ./install.sh {engine}"
+    if isinstance(problem, ModuleNotFoundError) and problem.name and "." not in problem.name:
+        return f"the package {problem.name} is missing; ./install.sh {engine} installs it"
     return (
         f"{engine} {installed} does not work with Enginebay ({problem}); "
         f"./install.sh {engine} installs the supported {pinned_version(engine)}"

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 import tensorrt_llm
+from msgspec.structs import replace
 from PIL import Image
 from tensorrt_llm.executor import LoRARequest
 from tensorrt_llm.llmapi import LLM, RequestError
@@ -22,8 +23,10 @@ from ...common.errors import (
     LoadError,
     Unsupported,
 )
+from ...common.text.tokenizer import Tokenizer
+from ..shared.generation_rules import with_suppressed
 from ..shared.grammar import GrammarChecker, dead_end
-from ..shared.lora import stage_loras
+from ..shared.staged_lora import stage_loras
 from .arguments import FULL_SAMPLER, build_args, read_user_args
 from .outputs import read_step
 from .sampling import check_limits, disaggregated_params, sampling_params
@@ -67,6 +70,7 @@ class TrtllmEngine(Engine):
         self._llm = llm
         self._executor = llm._executor  # Its health has no public form.
         self._loras = loras
+        self._rules = config.generation_rules
         self._grammars = GrammarChecker(llm.tokenizer.tokenizer)
         self._processor_kwargs = config.settings.mm_processor_kwargs or {}
         self._is_full_sampler = args.get("sampler_type") == FULL_SAMPLER
@@ -80,6 +84,7 @@ class TrtllmEngine(Engine):
         features = FEATURES | (FULL_SAMPLER_FEATURES if self._is_full_sampler else set())
         if "vision_config" in config.checkpoint.hf_config:
             features.add(Feature.IMAGE)
+            Tokenizer.for_model(config).align(getattr(llm.input_processor, "processor", None))
         checkpoint_dtype = text_config.get("dtype") or text_config.get("torch_dtype") or "auto"
         self.info = EngineInfo(
             version=tensorrt_llm.__version__,
@@ -92,7 +97,8 @@ class TrtllmEngine(Engine):
         )
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step, None]:
-        sampling = request.sampling
+        sampling = with_suppressed(request.sampling, self._rules, self.info.vocab_size)
+        request = replace(request, sampling=sampling)
         check_limits(sampling, self.info.vocab_size, is_full_sampler=self._is_full_sampler)
         if request.media and sampling.prompt_logprobs is not None:
             raise Unsupported("TensorRT-LLM cannot give prompt logprobs for a prompt with images")

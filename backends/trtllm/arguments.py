@@ -12,7 +12,8 @@ from ...common.config.engine_args import did_you_mean, select_engine_args
 from ...common.config.schema import ModelConfig, Settings
 from ...common.errors import LoadError
 from ..shared.imposed import impose
-from ..shared.lora import StagedLora
+from ..shared.staged_lora import StagedLora
+from ..shared.tokenizer_folder import fitting_tokenizer
 from ..shared.versions import describe_mismatch
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def build_args(
         values[name] = values[name] | value if is_nested else value
     required = {
         "model": config.checkpoint.path,
-        "tokenizer": config.tokenizer_path,
+        "tokenizer": fitting_tokenizer(config),
         "backend": "pytorch",
         "skip_tokenizer_init": False,
         "guided_decoding_backend": "llguidance",

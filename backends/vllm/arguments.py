@@ -19,10 +19,12 @@ from ...common.config.options import convert, read_value
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
 from ..shared.imposed import impose
-from ..shared.lora import StagedLora
+from ..shared.staged_lora import StagedLora
+from ..shared.tokenizer_folder import fitting_tokenizer
 from ..shared.versions import describe_mismatch
-from .pooling import pooler_config
-from .tokenizer import fitting_tokenizer
+from .environment import needs_rules_processor
+from .generation_rules import RulesProcessor
+from .pooling import bare_checkpoint, pooler_config
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,13 @@ def build_args(
     values = _defaults(config, adapters) | dict(user_args)
     if draft := config.settings.draft_model:
         values["speculative_config"] = _with_draft(values.get("speculative_config") or {}, draft)
+    if needs_rules_processor(config):
+        values["logits_processors"] = [*values.get("logits_processors", ()), RulesProcessor]
+        if values.get("speculative_config"):
+            raise LoadError(
+                f"vLLM cannot apply the checkpoint's {', '.join(config.generation_rules.in_force)} "
+                "with speculation; turn that off, or set the option sampling_defaults:false"
+            )
     impose(values, _required(config, adapters))
     if missing := values.keys() - hints.keys():
         raise LoadError(describe_mismatch("vllm", f"it has no argument {min(missing)!r}"))
@@ -119,12 +128,11 @@ def _max_model_len(config: ModelConfig) -> int | None:
     checkpoint, length = config.checkpoint, config.settings.max_model_len
     if checkpoint.task == "generate":
         return length or LONGEST_THAT_FITS
-    # vLLM takes sentence-transformers' truncation length for the window, and refuses more.
-    window = checkpoint.pooling.max_length or checkpoint.window
+    window = checkpoint.window
     if length and window and length > window:
         log.warning("max_model_len is %d, but this model reads %d tokens at most", length, window)
-        return None
-    return length
+    wanted = length or checkpoint.pooling.max_length
+    return min(wanted, window) if wanted and window else wanted
 
 
 def _required(config: ModelConfig, adapters: Mapping[str, StagedLora]) -> dict[str, Any]:
@@ -139,7 +147,11 @@ def _required(config: ModelConfig, adapters: Mapping[str, StagedLora]) -> dict[s
             "structured_outputs_config": {"backend": "guidance", "reasoning_parser": ""},
         }
     else:
-        values |= {"runner": "pooling", "pooler_config": pooler_config(config.checkpoint)}
+        values |= {
+            "runner": "pooling",
+            "model": bare_checkpoint(config),
+            "pooler_config": pooler_config(config),
+        }
     if adapters:
         values["enable_lora"] = True
     return values

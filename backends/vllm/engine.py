@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Collection, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
@@ -38,14 +39,17 @@ from ...common.errors import (
     LoadError,
     Overloaded,
 )
+from ..shared.audio import check_audio
+from ..shared.generation_rules import encode_rules, with_suppressed
 from ..shared.grammar import GrammarChecker, dead_end
 from ..shared.logprobs import read_logprobs
-from ..shared.lora import stage_loras
+from ..shared.staged_lora import stage_loras
 from ..shared.tensors import dtype_name, from_torch
 from .arguments import build_args, read_user_args
-from .environment import prepare_environment
+from .dense import load_dense_layers
+from .environment import needs_rules_processor, prepare_environment
 from .logs import FailureLog
-from .pooling import pooling_params, pooling_tasks, read_pooled
+from .pooling import finish_embedding, pooling_params, pooling_tasks
 from .prompts import input_features, render
 from .sampling import check_limits, sampling_params
 from .scoring import read_prompt_logprobs
@@ -94,8 +98,12 @@ class VllmEngine(Engine):
     ) -> None:
         self._llm = llm
         self._loras = loras
+        self._rules = config.generation_rules
+        self._has_rules_processor = needs_rules_processor(config)
         self._failures = failures
+        self._config = config
         self._pooling = config.checkpoint.pooling
+        self._dense = load_dense_layers(config.checkpoint)
         self._pooling_tasks = pooling_tasks(config.checkpoint, tasks)
         self._request_ids = map(str, itertools.count())
         model = llm.model_config
@@ -122,7 +130,12 @@ class VllmEngine(Engine):
         self._stats = asyncio.create_task(self._log_stats()) if llm.log_stats else None
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step, None]:
+        if not self._has_rules_processor:
+            sampling = with_suppressed(request.sampling, self._rules, self.info.vocab_size)
+            request = replace(request, sampling=sampling)
         check_limits(request, self._llm.model_config.max_logprobs)
+        if request.media:
+            await asyncio.to_thread(check_audio, self._config, request.media)
         num_top = request.sampling.logprobs
         token_ids: list[int] = []
         with self._translated_errors():
@@ -148,13 +161,16 @@ class VllmEngine(Engine):
             return await super().pool(request)
         lora = self._loras.get(ALL_ADAPTERS) or next(iter(self._loras.values()), None)
         with self._translated_errors():
-            params = pooling_params(request, task, self._pooling)
+            params = pooling_params(request, task)
             prompt, request_id = tokens_input(request.token_ids), next(self._request_ids)
             outputs = self._llm.encode(prompt, params, request_id, lora_request=lora)
             (output,) = [out async for out in outputs]
         if output.error is not None:
             raise EngineError(f"vLLM gave up on the request: {output.error.message}")
-        return from_torch(read_pooled(output.outputs.data, request.output, self._pooling))
+        data = output.outputs.data.float()
+        if request.output == Feature.EMBED:
+            data = finish_embedding(data, self._pooling, self._dense)
+        return from_torch(data)
 
     async def wait_dead(self) -> str:
         # This task takes the engine's outputs, and ends as soon as its process does.
@@ -172,7 +188,8 @@ class VllmEngine(Engine):
         """Submit the request. Returns its first output and a generator of the later ones."""
         prompt, length = await render(self._llm, request, resend=resend)
         max_tokens = clamp_max_tokens(request.sampling.max_tokens, length, self.info.context_length)
-        params = sampling_params(request, max_tokens, self._grammars.stop_token_ids(request))
+        rules = encode_rules(self._rules, request) if self._has_rules_processor else None
+        params = sampling_params(request, max_tokens, self._grammars.stop_token_ids(request), rules)
         outputs = self._submit(prompt, params, request.adapter)
         first = await anext(outputs)
         if _has_failed(first) and request.media and not resend:

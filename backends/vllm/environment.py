@@ -7,6 +7,7 @@ from ...common.loopback import LOOPBACK, loopback_variables
 
 # A socket's path holds about 104 bytes, and vLLM names each with a UUID.
 MAX_SOCKET_FOLDER_LENGTH = 60
+MAX_SUPPRESSED = 256
 
 
 def prepare_environment(config: ModelConfig) -> None:
@@ -14,10 +15,22 @@ def prepare_environment(config: ModelConfig) -> None:
     variables = {"VLLM_NO_USAGE_STATS": "1", "LLGUIDANCE_LOG_LEVEL": "0"}
     if 0 < len(config.scratch_dir) <= MAX_SOCKET_FOLDER_LENGTH:
         variables["VLLM_RPC_BASE_PATH"] = config.scratch_dir
+    if config.checkpoint.task != "generate" and config.checkpoint.window:
+        # vLLM would stop at the tokenizer's length. `arguments.py` keeps within the window.
+        variables["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     if not spans_nodes(config):
         variables |= {"VLLM_HOST_IP": LOOPBACK, **loopback_variables()}
+    if needs_rules_processor(config):  # The newer runner's hook has the tokens only on the GPU.
+        variables["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     for name, value in variables.items():
         os.environ.setdefault(name, value)
+
+
+def needs_rules_processor(config: ModelConfig) -> bool:
+    """A few suppressed tokens go as a bias, which keeps speculation and the newer model runner."""
+    rules = config.generation_rules
+    is_bias = rules.in_force == ["suppress_tokens"] and len(rules.suppress_tokens) <= MAX_SUPPRESSED
+    return bool(rules.in_force) and not is_bias
 
 
 def spans_nodes(config: ModelConfig) -> bool:

@@ -6,6 +6,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 
 from ...common.engine import GenerateRequest
 from ...common.errors import Unsupported
+from ..shared.generation_rules import RULES_KEY
 
 # vLLM checks these only in the GPU worker, where one request over the limit kills the engine.
 MAX_LOGIT_BIAS_TOKENS = 1024
@@ -41,8 +42,9 @@ def check_limits(request: GenerateRequest, max_logprobs: int) -> None:
 
 
 def sampling_params(
-    request: GenerateRequest, max_tokens: int, stop_token_ids: list[int]
+    request: GenerateRequest, max_tokens: int, stop_token_ids: list[int], rules: str | None = None
 ) -> SamplingParams:
+    """`rules` come from `encode_rules`."""
     sampling, constraint = request.sampling, None
     if request.grammar is not None:
         constraint = StructuredOutputsParams(grammar=request.grammar)
@@ -68,6 +70,7 @@ def sampling_params(
         prompt_logprobs=sampling.prompt_logprobs,
         skip_reading_prefix_cache=False if is_scoring_tail else None,  # See scoring.py.
         structured_outputs=constraint,
+        extra_args={RULES_KEY: rules} if rules else None,
         output_kind=RequestOutputKind.DELTA,
         detokenize=False,
         skip_clone=True,

@@ -4,6 +4,8 @@ import contextlib
 
 import pytest
 
+from enginebay.common.config.engines import ENGINE_TABLE
+from enginebay.common.engine import Feature
 from enginebay.services.localai.client import free_address
 from tests.checkpoints import GRANITE, SMOLLM, SMOLVLM, fetch
 from tests.conformance.reference import Reference
@@ -13,6 +15,11 @@ TOKEN = "conformance"
 CONTEXT = 512
 SMALL_IMAGES = {"size": {"longest_edge": 512}}
 MODEL_FIXTURES = ("smollm", "granite", "smolvlm")
+MODULE_FEATURES = {
+    "test_embedding": Feature.EMBED,
+    "test_rerank": Feature.RERANK,
+    "test_entities": Feature.CLASSIFY_TOKENS,
+}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,11 +29,13 @@ def pytest_collection_modifyitems(config, items):
         return [*uses, True].index(True), item.get_closest_marker("unloads") is not None
 
     places = [i for i, item in enumerate(items) if item.nodeid.startswith("tests/conformance/")]
-    is_default = config.getoption("--engine") == "transformers"
+    engine = config.getoption("--engine")
     for item in (items[i] for i in places):
-        # `make test` has time for one model.
-        if is_default and "smollm" not in item.fixturenames:
+        # `make test` has time for one model, and so has CI on each other engine.
+        if "smollm" not in item.fixturenames:
             item.add_marker(pytest.mark.long)
+        if (feature := MODULE_FEATURES.get(item.path.stem)) in ENGINE_TABLE[engine].lacks:
+            item.add_marker(pytest.mark.skip(f"{engine} does not support {feature}"))
     for place, item in zip(places, sorted((items[i] for i in places), key=group), strict=True):
         items[place] = item
 

@@ -1,14 +1,14 @@
 """What transformers itself answers, in float32: the right answer for every engine."""
 
-from tests.checkpoints import fetch
+from tests.checkpoints import fetch, reference_tokenizer
 
 
 class Reference:
     def __init__(self, model):
         import torch
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoModelForCausalLM
 
-        self.tokenizer = AutoTokenizer.from_pretrained(fetch(model))
+        self.tokenizer = reference_tokenizer(fetch(model))
         self.model = AutoModelForCausalLM.from_pretrained(fetch(model), dtype=torch.float32)
         self.model.requires_grad_(False)
 

@@ -38,3 +38,9 @@ def test_a_json_schema_is_enforced(smollm):
 def test_an_invalid_grammar_is_refused_with_no_output(smollm, grammar):
     with refused(Code.INVALID_ARGUMENT, "grammar"):
         next(smollm.call("PredictStream", raw("Hello", Grammar=grammar, Tokens=4)))
+
+
+def test_a_schema_of_600_optional_properties_is_served(smollm):
+    schema = {"type": "object", "properties": {f"p{n}": {"const": n} for n in range(600)}}
+    answer = smollm.predict(chat("Write JSON.", Grammar=json.dumps(schema), Tokens=12))
+    assert re.match(r'\{(\}|"p(\d+)": ?\2)', answer.message)

@@ -6,7 +6,6 @@ import numpy as np
 import openai
 import pytest
 
-from enginebay.common.config.engines import ENGINE_TABLE
 from enginebay.common.engine import Feature
 from enginebay.services.localai import backend_pb2 as pb
 from tests.checkpoints import MINILM, fetch
@@ -96,12 +95,8 @@ def test_a_request_for_another_model_is_refused(minilm, method):
 
 
 @pytest.mark.slow
-def test_pooling_none_gives_every_token(load, engine, original):
+def test_pooling_none_gives_every_token(load, original):
     server = load(MINILM, Type="SentenceTransformer", Options=["pooling:none"])
-    if Feature.EMBED_TOKENS in ENGINE_TABLE[engine].lacks:
-        with refused(Code.INVALID_ARGUMENT, Feature.EMBED_TOKENS):
-            embed(server, "a")
-        return
     for text in (TEXTS[0], LONG):
         reply = embed(server, text)
         expected = original.encode(text, output_value="token_embeddings")

@@ -4,8 +4,6 @@ import re
 
 import pytest
 
-from enginebay.common.config.engines import ENGINE_TABLE
-from enginebay.common.engine import Feature
 from enginebay.services.localai import backend_pb2 as pb
 from tests.checkpoints import NER, fetch
 from tests.harness import Code, refused
@@ -26,13 +24,8 @@ def original():
 
 
 @pytest.fixture
-def tagger(load, engine):
-    server = load(NER, Type="TokenClassification", MaxModelLen=WINDOW)
-    if Feature.CLASSIFY_TOKENS in ENGINE_TABLE[engine].lacks:
-        with refused(Code.INVALID_ARGUMENT, Feature.CLASSIFY_TOKENS):
-            find(server, TEXTS[0])
-        pytest.skip("refused by name")
-    return server
+def tagger(load):
+    return load(NER, Type="TokenClassification", MaxModelLen=WINDOW)
 
 
 def find(server, text, **fields):

@@ -50,6 +50,14 @@ def test_an_image_is_seen_and_counted_as_the_processor_counts_it(smolvlm):
     assert blue.prompt_tokens == red.prompt_tokens
 
 
+def test_text_beside_an_image_is_split_as_tokenizer_json_says(smolvlm):
+    plain, indented = (
+        smolvlm.predict(chat(text, Images=[picture("red")], Tokens=1)).prompt_tokens
+        for text in ("A", "A\n\n\t12")
+    )
+    assert indented - plain == 3
+
+
 def test_a_video_is_seen(smolvlm):
     assert (
         "green" in smolvlm.predict(chat(QUESTION, Videos=[clip("green")], Tokens=4)).message.lower()
@@ -61,8 +69,15 @@ def test_bad_media_is_refused_by_item(smolvlm):
         smolvlm.predict(chat(QUESTION, Images=[picture("red"), "bm90IGFuIGltYWdl"]))
     with refused(Code.INVALID_ARGUMENT, "Audios[0]", "audio"):
         smolvlm.predict(chat(QUESTION, Audios=[picture("red")]))
-    with refused(Code.INVALID_ARGUMENT, "placeholder"):
-        smolvlm.predict(chat("<image><image>", Images=[picture("red")]))
+
+
+def test_a_placeholder_in_a_message_is_text(smolvlm):
+    request = chat(
+        f"My SVG has an <image> tag, and a second <image> tag. {QUESTION}",
+        Images=[picture("red")],
+        Tokens=4,
+    )
+    assert "red" in smolvlm.predict(request).message.lower()
 
 
 def test_a_text_model_refuses_media(smollm):

@@ -1,14 +1,16 @@
 """Settings of LocalAI's that each engine gets in its own terms."""
 
+import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from enginebay.services.localai import backend_pb2 as pb
-from tests.checkpoints import SMOLLM, fetch
-from tests.harness import raw
+from tests.checkpoints import SMOLLM, fetch, reference_tokenizer
+from tests.harness import chat, raw
 
 PROMPT = "The first five prime numbers, in order from the smallest to the largest, are"
 ANSWER = " two, three, five, seven and eleven."
@@ -31,7 +33,7 @@ def expected_logprob(rope):
     model = AutoModelForCausalLM.from_pretrained(
         fetch(SMOLLM), dtype=torch.float32, rope_parameters=rope
     )
-    tokenizer = AutoTokenizer.from_pretrained(fetch(SMOLLM))
+    tokenizer = reference_tokenizer(fetch(SMOLLM))
     start, ids = len(tokenizer.encode(PROMPT)), torch.tensor(tokenizer.encode(PROMPT + ANSWER))
     logprobs = model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
     return logprobs.gather(1, ids[start:, None]).sum().item()
@@ -55,3 +57,20 @@ def test_a_draft_model_changes_no_answer_and_survives_localais_min_p(load, engin
     server = load(SMOLLM, MaxModelLen=512, DraftModel=fetch(SMOLLM))
     assert server.predict(request).message == expected
     assert "draft_model" in server.log
+
+
+@pytest.mark.slow
+def test_a_fine_tune_that_names_its_base_models_end_token_stops(load, tmp_path):
+    for file in Path(fetch(SMOLLM)).iterdir():
+        if file.name.endswith(("config.json", "tokens_map.json")):
+            settings = json.loads(file.read_text())
+            key, end = (
+                ("eos_token", "<|endoftext|>") if "token" in file.name else ("eos_token_id", 0)
+            )
+            (tmp_path / file.name).write_text(json.dumps(settings | {key: end}))
+        else:
+            (tmp_path / file.name).symlink_to(file)
+    server = load(SMOLLM, ModelFile=str(tmp_path), MaxModelLen=512)
+    for grammar in ("", "root ::= [^<]+"):
+        answer = server.predict(chat("What is the capital of France?", Tokens=40, Grammar=grammar))
+        assert "Paris" in answer.message and "<|im_" not in answer.message and answer.tokens < 40

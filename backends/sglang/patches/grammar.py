@@ -12,10 +12,10 @@ from typing import Any
 
 from llguidance import LLTokenizer
 from sglang.srt.constrained import llguidance_backend
-from transformers import AutoTokenizer
 
 from ....common.config.schema import ModelConfig
-from ....common.text.vocabulary import backend_of, build_vocabulary
+from ....common.pipeline.codec import Codec
+from ....common.text.vocabulary import build_vocabulary
 from .hooks import around
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ def install(config: ModelConfig) -> None:
     @around(llguidance_backend, "_create_llguidance_tokenizer")
     def _(_: Any, tokenizer: Any, n_vocab: int | None, eos_token: Any) -> LLTokenizer | None:
         try:
-            return _build(config, tokenizer, n_vocab or 0)
+            codec = Codec.read(config)  # A grammar must end on an id that the core stops on.
+            return build_vocabulary(codec.tokenizer.backend, codec.eos_token_ids, n_vocab or 0)
         except Exception as error:  # Tokenizer loaders raise every kind of exception.
             log.warning("grammars are off: %s", error)
             return None
@@ -38,18 +39,6 @@ def is_available(scheduler: Any) -> bool:
     # With a reasoning parser, SGLang wraps one back end in another.
     backend = getattr(backend, "grammar_backend", backend)
     return getattr(backend, "llguidance_tokenizer", None) is not None
-
-
-def _build(config: ModelConfig, tokenizer: Any, num_logits: int) -> LLTokenizer:
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        # SGLang prefers mistral-common's tokenizer. transformers can load the same in its own form.
-        trusted = config.settings.trust_remote_code
-        tokenizer = AutoTokenizer.from_pretrained(
-            config.tokenizer_path, trust_remote_code=trusted, mistral_format=False
-        )
-    # A grammar must end on an id that the core stops on.
-    eos_token_ids = config.checkpoint.eos_token_ids or [tokenizer.eos_token_id]
-    return build_vocabulary(backend_of(tokenizer), eos_token_ids, num_logits)
 
 
 def _accept_token(accept: Callable[..., None], self: Any, token: int) -> None:

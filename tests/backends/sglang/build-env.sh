@@ -14,7 +14,8 @@ trap 'rm -rf "$target"' EXIT
 
 uv venv --python 3.11 "$target"
 install=(uv pip install --python "$target/bin/python")
-"${install[@]}" --requirements "$here/requirements.txt" --editable "$root"
+# uv builds a folder on its command line every time, C and all, but reuses one that a file names.
+"${install[@]}" --requirements "$here/requirements.txt" --requirements - <<<"-e $(realpath --relative-to=. "$root")"
 # --compile-bytecode covers the whole environment, and halves the time that each process imports.
 "${install[@]}" --compile-bytecode --no-deps --requirements "$root/backends/sglang/requirements.txt"
 

@@ -1,5 +1,5 @@
+import numpy as np
 import pytest
-import torch
 from transformers import AutoModelForCausalLM
 
 from enginebay.backends.sglang.lora import fill_fused_groups
@@ -20,7 +20,7 @@ def test_a_group_is_completed_with_zeros_of_the_models_shapes(tmp_path, given, e
     model = AutoModelForCausalLM.from_pretrained(tiny_models.build_text_model(tmp_path, "qwen3"))
     path = f"model.layers.0.{given}"
     rows, columns = model.get_submodule(path).weight.shape
-    factors = {path: (torch.ones(2, columns), torch.ones(rows, 2))}
+    factors = {path: (np.ones((2, columns)), np.ones((rows, 2)))}
     filled = fill_fused_groups(factors, read_checkpoint(tmp_path))
     assert {name.rpartition(".")[2] for name in filled} == set(expected)
     for name, (a, b) in filled.items():

@@ -103,7 +103,9 @@ def test_a_users_model_overrides_are_kept_beside_ours(given):
 @pytest.mark.parametrize(
     "refused",
     [
-        config("embed", pooling=Pooling(has_other_modules=True)),
+        config("embed", pooling=Pooling(other_modules=("Dense",))),
+        config("rerank", pooling=Pooling(other_modules=("Dense",))),
+        config("rerank", pooling=Pooling(answers=("yes", "no"))),
         config("embed", pooling=Pooling(mode="other")),
         config("classify_tokens", model_type="deberta-v2"),
     ],

@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from enginebay.backends.shared.lora import WEIGHTS_FILE, stage_loras
+from enginebay.backends.shared.staged_lora import stage_loras
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ALL_ADAPTERS, LoraAdapter, ModelSpec
 from enginebay.common.errors import LoadError
@@ -18,6 +18,7 @@ from tests.tiny_models import build_text_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(alpha_pattern|missing adapter) keys")
 
+WEIGHTS_FILE = "adapter_model.safetensors"
 PROMPT = torch.arange(10, 30)[None]
 
 
@@ -97,6 +98,7 @@ def test_several_adapters_apply_alone_and_summed(base, tmp_path):
         {"modules_to_save": ["lm_head"]},
         {"target_modules": ["embed_tokens"]},
         {"init_lora_weights": "pissa"},
+        {"bias": "all"},
         {"layer_replication": [(0, 2), (1, 2)]},
         {"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM"},
     ],
@@ -105,6 +107,18 @@ def test_several_adapters_apply_alone_and_summed(base, tmp_path):
 def test_what_is_not_plain_lora_is_refused(base, tmp_path, fields):
     with pytest.raises(LoadError, match=r"'odd'.*merge_and_unload"):
         stage(base, tmp_path, train(tmp_path / "odd", base, **fields))
+
+
+def test_a_saved_head_must_be_the_models_own(base, tmp_path):
+    adapter = train(tmp_path / "odd", base, target_modules=["lm_head"])
+    weights = Path(adapter.path, WEIGHTS_FILE)
+    head = load_file(Path(base, "model.safetensors"))["lm_head.weight"]
+    key = "base_model.model.lm_head.base_layer.weight"
+    save_file(load_file(weights) | {key: head.bfloat16()}, weights)
+    assert stage(base, tmp_path, adapter)["odd"].target_modules == ("lm_head",)
+    save_file(load_file(weights) | {key: head * 1.1}, weights)
+    with pytest.raises(LoadError, match="replaces the model's own weights"):
+        stage(base, tmp_path, adapter)
 
 
 def drop_one_matrix(weights):

@@ -212,6 +212,7 @@ class LLM:
         if self.args.tensor_parallel_size > 2:  # Trap: the message alone says nothing.
             raise RuntimeError("Executor worker returned error") from OSError("too few GPUs")
         self.tokenizer = SimpleNamespace(tokenizer=load_tokenizer(self.args.tokenizer))
+        self.input_processor = SimpleNamespace()
         self.is_full_sampler = self.args.sampler_type == "TRTLLMSampler"
         self.is_shutdown = False
         self._executor = SimpleNamespace(

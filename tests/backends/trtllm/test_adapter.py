@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from enginebay.backends import start_engine
+from enginebay.common.config.engines import ENGINE_TABLE
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import LoraAdapter, ModelSpec
 from enginebay.common.engine import Disaggregation, Feature, GenerateRequest, Media, Sampling
@@ -201,7 +202,7 @@ async def test_closing_the_stream_aborts_the_request(trt):
 async def test_images(load):
     engine = await load({"vision_config": {}})
     image = Media("image", Tensor.from_numpy(np.zeros((2, 2, 3), np.uint8)), "black")
-    assert Feature.IMAGE in engine.info.features
+    assert set(Feature) - engine.info.features == set(ENGINE_TABLE["trtllm"].lacks)
     taken = await steps(engine, extra={"text": "<image>", "media": (image,)})
     assert taken[0].prompt.num_tokens == stand_in.TOKENS_PER_IMAGE
     with pytest.raises(InvalidRequest, match="placeholder"):

@@ -28,7 +28,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend
 
-from enginebay.backends.shared.lora import StagedLora
+from enginebay.backends.shared.staged_lora import StagedLora
 from enginebay.backends.vllm import engine, pooling, prompts, sampling, scoring
 from enginebay.backends.vllm.arguments import build_args, read_user_args
 from enginebay.backends.vllm.environment import spans_nodes
@@ -179,7 +179,14 @@ def test_what_localai_sets_for_every_model_does_not_break_an_encoder():
     )
     assert (args.enable_prefix_caching, args.enable_chunked_prefill) == (None, None)
     model = args.create_model_config()
-    assert (model.max_model_len, model.pooler_config.seq_pooling_type) == (256, "MEAN")
+    assert (model.max_model_len, model.pooler_config.seq_pooling_type) == (512, "MEAN")
+
+
+def test_a_module_that_vllm_would_skip_is_refused():
+    config = configure(MINILM)
+    checkpoint = replace(config.checkpoint, pooling=Pooling(other_modules=("Dense", "LayerNorm")))
+    with pytest.raises(LoadError, match="LayerNorm"):
+        build_args(replace(config, checkpoint=checkpoint), {}, {})
 
 
 def test_a_lora_rank_is_rounded_up_to_one_that_vllm_takes():
@@ -260,7 +267,7 @@ def test_the_limits_that_kill_a_gpu_worker_are_still_the_same():
 
 def test_segment_ids_are_passed_on():
     request = PoolRequest(output=Feature.RERANK, token_ids=[1, 2, 3], segment_ids=[0, 1, 1])
-    params = pooling.pooling_params(request, "classify", Pooling())
+    params = pooling.pooling_params(request, "classify")
     assert params.use_activation is False
     assert params.extra_kwargs["compressed_token_type_ids"] in (1, (1, 3))
 

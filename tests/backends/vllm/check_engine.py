@@ -1,25 +1,28 @@
 """vLLM's own traps, at the seam of a running engine. The rest is the conformance suite's."""
 
 import asyncio
+import json
 import os
 from ipaddress import ip_address
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import pytest_asyncio
 import torch
+import transformers
 from msgspec.structs import replace
 
 from enginebay.backends import start_engine
 from enginebay.backends.vllm.logs import CONFIG_VARIABLE
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ModelSpec
-from enginebay.common.engine import GenerateRequest, Media, Sampling
+from enginebay.common.engine import Feature, GenerateRequest, Media, PoolRequest, Sampling
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import EngineDead, InvalidRequest, LoadError
 from tests.backends.sglang.models import AUDIO, VIDEO, save_audio_model, save_vision_model
-from tests.checkpoints import SMOLLM, SMOLVLM, fetch
+from tests.checkpoints import MINILM, SMOLLM, SMOLVLM, fetch
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -159,3 +162,29 @@ async def test_two_ranks(tmp_path):
     model, _ = save_vision_model(tmp_path)
     inputs = {"input_ids": torch.tensor([TEXT])}
     await assert_as_transformers(tmp_path, model, inputs, TEXT, tensor_parallel_size=2)
+
+
+async def test_a_pickled_dense_layer_and_a_longer_input_are_applied(tmp_path):
+    folder = tmp_path / "model"
+    (folder / "2_Dense").mkdir(parents=True)
+    for path in Path(fetch(MINILM)).iterdir():
+        if path.name != "modules.json":
+            (folder / path.name).symlink_to(path)
+    modules = json.loads(Path(fetch(MINILM), "modules.json").read_text())
+    modules.insert(2, {"path": "2_Dense", "type": "sentence_transformers.base.modules.dense.Dense"})
+    (folder / "modules.json").write_text(json.dumps(modules))
+    linear = torch.nn.Linear(384, 8)
+    weights = torch.nn.ModuleDict({"linear": linear}).state_dict()
+    torch.save(weights, folder / "2_Dense/pytorch_model.bin")
+    sizes = {"in_features": 384, "out_features": 8, "activation_function": "torch.nn.Tanh"}
+    (folder / "2_Dense/config.json").write_text(json.dumps(sizes))
+    token_ids = list(range(2000, 2402))  # The checkpoint's own length is 256.
+    with torch.no_grad():
+        states = transformers.AutoModel.from_pretrained(folder)(torch.tensor([token_ids]))[0][0]
+        expected = torch.nn.functional.normalize(linear(states.mean(0)).tanh(), dim=0)
+    engine = await load(folder, tmp_path, max_model_len=512, dtype="float32")
+    try:
+        vector = await engine.pool(PoolRequest(output=Feature.EMBED, token_ids=token_ids))
+    finally:
+        await engine.close()
+    np.testing.assert_allclose(vector.to_numpy(), expected, atol=1e-3)
