@@ -1,6 +1,7 @@
 """The table of routes."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,15 +14,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...common.metrics import REGISTRY
-from ..server.config import ServerConfig
-from ..server.host import ModelHost
+from ...common.pipeline.metrics import REGISTRY
+from ..hosting.config import ServerConfig
+from ..hosting.host import ModelHost
 from . import chat, completions, messages, pooling, responses, tokens
-from .body import Body
 from .edge import HEALTH_PATH, MESSAGES_PATH, Edge, error_response
-from .errors import NotFound, WrongMethod
-from .models import choose_adapter, served_names
-from .wire import Json
+from .shared.body import Body
+from .shared.errors import NotFound, WrongMethod, translate
+from .shared.models import choose_adapter, served_names
+from .shared.wire import Json
 
 if TYPE_CHECKING:
     from ...common.pipeline.model import Model
@@ -30,8 +31,7 @@ B = TypeVar("B", bound=Body)
 
 
 def build_app(config: ServerConfig, host: ModelHost) -> Starlette:
-    edge = Middleware(Edge, token=config.token, max_body_bytes=config.max_message_bytes, host=host)
-    middleware = [edge]
+    middleware = [Middleware(Edge, config=config, host=host)]
     if origins := config.cors_origins:
         # Outermost, as a browser's preflight has no token, and a page must be able to read a 401.
         cors = Middleware(
@@ -49,6 +49,7 @@ def _routes(host: ModelHost) -> list[Route]:
         path: str, body_type: type[B], answer: Callable[["Model", B], Awaitable[Response]]
     ) -> Route:
         async def endpoint(request: Request) -> Response:
+            await host.wait_for_reload()
             model = host.model
             body = await asyncio.to_thread(_read_body, request, body_type, model)
             return await answer(model, body)
@@ -63,6 +64,7 @@ def _routes(host: ModelHost) -> list[Route]:
         post("/v1/responses/input_tokens", responses.ResponsesBody, stored.count_tokens),
         Route("/v1/responses/{id}", stored.retrieve),
         Route("/v1/responses/{id}", stored.delete, methods=["DELETE"]),
+        Route("/v1/responses/{id}/input_items", stored.input_items),
         post(MESSAGES_PATH, messages.MessagesBody, messages.create),
         post(f"{MESSAGES_PATH}/count_tokens", messages.MessagesBody, messages.count_tokens),
         post("/v1/embeddings", pooling.EmbeddingsBody, pooling.embeddings),
@@ -74,6 +76,7 @@ def _routes(host: ModelHost) -> list[Route]:
         Route("/v1/models/{name:path}", status.model),
         Route(HEALTH_PATH, status.health),
         Route("/metrics", status.metrics),
+        Route("/", _signpost),
     ]
 
 
@@ -83,12 +86,31 @@ def _read_body(request: Request, body_type: type[B], model: "Model") -> B:
     return body
 
 
+async def _signpost(request: Request) -> Response:
+    return Json({"message": f"This is Enginebay. {_where(request)}", "routes": _paths(request)})
+
+
 async def _no_such_route(request: Request, cause: Any) -> Response:
-    kind = NotFound if cause.status_code == 404 else WrongMethod
-    error = kind(f"{cause.detail}: {request.method} {request.scope['path'][:200]}")
-    response = error_response(request, error)
+    # A path can hold a stored response's id, which must not reach the log.
+    path = re.sub(r"resp_\w+", "{id}", request.scope["path"][:200])
+    if cause.status_code == 405:
+        error = WrongMethod(f"{path} does not take {request.method}")
+    elif (meant := "/v1" + re.sub(r"^(/v1|/api)*", "", path)) in _paths(request):
+        error = NotFound(f"there is no {path}; use {meant}. {_where(request)}")
+    else:
+        error = NotFound(f"there is no {path}; GET / lists the routes. {_where(request)}")
+    response = error_response(request, translate(error))
     response.headers.update(cause.headers or {})
     return response
+
+
+def _paths(request: Request) -> list[str]:
+    return list(dict.fromkeys(route.path for route in request.app.routes))
+
+
+def _where(request: Request) -> str:
+    root = str(request.base_url).removesuffix("/")
+    return f"The base URL is {root}/v1 for OpenAI's clients, and {root} for Anthropic's"
 
 
 class _Status:

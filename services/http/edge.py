@@ -5,17 +5,17 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...common.budget import BODY_COPIES, LIGHT_BODY_BYTES, count_values
 from ...common.errors import EnginebayError, InvalidRequest
-from ...common.grpc_auth import is_authorized
 from ...common.limits import MIB
-from ..server.host import ModelHost
-from .errors import BodyTooLarge, Unauthorized, anthropic_error, openai_error, translate
-from .wire import Json
+from ..hosting.config import ServerConfig
+from ..hosting.host import ModelHost
+from .access import check_access
+from .shared.errors import BodyTooLarge, anthropic_error, openai_error, translate
+from .shared.wire import Json
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class Edge:
-    """Checks the token, reads the body into `request.state.body`, and follows the client."""
+    """Checks the caller, reads the body into `request.state.body`, and follows the client."""
 
-    def __init__(self, app: ASGIApp, *, token: str, max_body_bytes: int, host: ModelHost) -> None:
+    def __init__(self, app: ASGIApp, *, config: ServerConfig, host: ModelHost) -> None:
         self._host = host
         self._app = app
-        self._token = token
-        self._max_body_bytes = max_body_bytes
+        self._config = config
+        self._max_body_bytes = config.max_message_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_started = False
@@ -48,7 +48,7 @@ class Edge:
         try:
             async with AsyncExitStack() as held:
                 if scope["path"] != HEALTH_PATH:
-                    self._check_token(request.headers)
+                    check_access(request.headers, self._config)
                     request.state.body = await self._admit(request, held)
                 await self._serve_while_connected(scope, receive, send_noting_start)
         except ClientDisconnect:
@@ -57,15 +57,6 @@ class Edge:
             error = translate(cause)
             if not has_started:
                 await error_response(request, error)(scope, receive, send)
-
-    def _check_token(self, headers: Headers) -> None:
-        # Anthropic's clients send the bare token in a header of their own.
-        offers = headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"
-        as_utf8 = (offer.encode("latin-1").decode(errors="replace") for offer in offers)
-        if self._token and not any(is_authorized(offer, self._token) for offer in as_utf8):
-            raise Unauthorized(
-                "invalid token; send the header 'Authorization: Bearer TOKEN' or 'x-api-key: TOKEN'"
-            )
 
     async def _admit(self, request: Request, held: AsyncExitStack) -> bytes:
         """The body. It stays with its sender until the memory budget has room for it."""

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct, json
 
 from ...common.errors import InvalidRequest, Unsupported
-from .body import Body, split_inputs
-from .models import choose_adapter
-from .wire import Json
+from .shared.body import Body, split_inputs
+from .shared.models import choose_adapter
+from .shared.wire import Json
 
 if TYPE_CHECKING:
     from ...common.pipeline.model import Model

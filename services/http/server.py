@@ -5,8 +5,8 @@ import socket
 import ssl
 from typing import TYPE_CHECKING
 
-from ..server.config import Address, ServerConfig
-from ..server.host import ModelHost
+from ..hosting.config import Address, ServerConfig
+from ..hosting.host import ModelHost
 
 if TYPE_CHECKING:
     from .uvicorn_server import UvicornServer

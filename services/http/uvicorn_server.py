@@ -9,7 +9,7 @@ from collections.abc import Generator
 import uvicorn
 from starlette.types import ASGIApp
 
-from ..server.config import Tls
+from ..hosting.config import Tls
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
@@ -52,5 +52,9 @@ class UvicornServer(uvicorn.Server):
 
 
 def _is_not_about_upgrades(record: logging.LogRecord) -> bool:
-    """Declining an upgrade is normal, yet uvicorn warns of it twice for each request."""
+    """Declining an upgrade is normal, yet uvicorn warns of it twice for each request.
+
+    Only their text tells these from the warnings worth keeping, such as that of a malformed
+    request. If uvicorn rewords them, the log gets noisier and a test fails.
+    """
     return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from starlette.responses import Response
 
+from ....common.pipeline.logprobs import describe_prompt_logprobs
 from ....common.pipeline.request import Output
-from ....common.text.logprobs import describe_prompt_logprobs
-from ..choices import ChoicesReply, ReplyKind
-from ..wire import JsonObject
+from ..shared.choices import ChoicesReply, ReplyKind
+from ..shared.wire import JsonObject
 from .choice import ChatChoice
 from .request import ChatBody, read_request
 

@@ -12,8 +12,8 @@ from ....common.parsing import (
     Reasoning,
     WholeCalls,
 )
+from ....common.pipeline.logprobs import encode_logprobs, spoken_logprobs
 from ....common.pipeline.request import Output
-from ....common.text.logprobs import encode_logprobs, spoken_logprobs
 from ....common.text.tokenizer import Tokenizer
 
 
@@ -26,13 +26,14 @@ class ChatChoice:
         self._has_broken_call = False
 
     def chunk(self, output: Output) -> dict[str, Any] | None:
-        delta = self._write_delta(output.parsed)
-        if not self._has_begun:
-            self._has_begun = True
-            delta = {"role": "assistant", "content": ""} | delta
+        delta = self._begin() | self._write_delta(output.parsed)
         if not (delta or output.logprobs or output.finish_reason):
             return None
         return self._choice([output], "delta", delta)
+
+    def empty_chunk(self) -> dict[str, Any]:
+        delta = self._begin() | {"content": ""}
+        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def whole(self, outputs: list[Output]) -> dict[str, Any]:
         folded = WholeCalls().fold(event for output in outputs for event in output.parsed)
@@ -43,6 +44,11 @@ class ChatChoice:
         message |= {"reasoning_content": reasoning} if reasoning else {}
         message |= {"tool_calls": calls} if calls else {}
         return self._choice(outputs, "message", message)
+
+    def _begin(self) -> dict[str, Any]:
+        """What only the first chunk has."""
+        is_first, self._has_begun = not self._has_begun, True
+        return {"role": "assistant", "content": ""} if is_first else {}
 
     def _write_delta(self, events: list[Event]) -> dict[str, Any]:
         delta: dict[str, Any] = {}

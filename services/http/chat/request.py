@@ -8,16 +8,17 @@ from ....common.chat.messages import Chat, Message, read_past_calls, read_tools
 from ....common.constraints import ToolChoice
 from ....common.engine import Modality
 from ....common.errors import InvalidRequest, Unsupported
-from ....common.pipeline.request import InlineMedia, Request
-from ..body import Int64
-from ..choices import ChoicesBody
-from ..content import ContentReader, Part, WireContent
-from ..generation import effort_variables, read_sampling
+from ....common.media.inline import InlineMedia
+from ....common.pipeline.request import Request
+from ..shared.body import Int64
+from ..shared.choices import ChoicesBody
+from ..shared.content import ContentReader, Part, WireContent, image_or_pdf, pdf
+from ..shared.generation import read_sampling, template_variables
 
 if TYPE_CHECKING:
     from ....common.pipeline.model import Model
 
-URL_PARTS: dict[str, Modality] = {"image_url": "image", "video_url": "video", "audio_url": "audio"}
+URL_PARTS: dict[str, Modality] = {"video_url": "video", "audio_url": "audio"}
 
 
 class MessageBody(Struct):
@@ -56,7 +57,6 @@ class ChatBody(ChoicesBody, kw_only=True):
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
-    chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
@@ -77,7 +77,7 @@ def read_request(body: ChatBody, model: "Model") -> Request:
     )
     return body.to_request(
         model,
-        prompt=Chat(messages, effort_variables(body.reasoning_effort) | body.chat_template_kwargs),
+        prompt=Chat(messages, template_variables(body, body.reasoning_effort)),
         media=media,
         sampling=sampling,
         tools=read_tools(body.tools, "tools"),
@@ -115,9 +115,13 @@ def _read_part(part: dict[str, Any], field: str) -> Part:
             return text
         case "input_audio", {"data": str(data)}:
             return InlineMedia("audio", data, field)
+        case "file", {"file_data": str(data)}:
+            return pdf(data, field)
+        case "image_url", {"url": str(data)} | str(data):
+            return image_or_pdf(data, field)
         case _, {"url": str(data)} | str(data) if kind in URL_PARTS:
             return InlineMedia(URL_PARTS[kind], data, field)
     raise InvalidRequest(
         f"{field} is not a supported content part; use a well-formed text, image_url, "
-        "video_url, audio_url or input_audio part"
+        "video_url, audio_url, input_audio or file (a PDF in file_data) part"
     )

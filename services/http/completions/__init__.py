@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from starlette.responses import Response
 
 from ....common.pipeline.request import Output
-from ..choices import ChoicesReply, ReplyKind
+from ..shared.choices import ChoicesReply, ReplyKind
+from ..shared.generation import without_tokens
 from .choice import TextChoice
 from .request import TextBody, read_requests
 
@@ -30,11 +29,5 @@ async def create(model: "Model", body: TextBody) -> Response:
 
 
 class _PromptOnlyReply(ChoicesReply):
-    """For `max_tokens: 0`. An engine generates at least one token, which is dropped here."""
-
-    async def outputs(self) -> AsyncGenerator[Output, None]:
-        async with aclosing(super().outputs()) as outputs:
-            async for output in outputs:
-                if output.finish_reason:
-                    nothing = {"token_ids": [], "text": "", "logprobs": [], "num_tokens": 0}
-                    yield replace(output, **nothing, finish_reason="length", matched_stop=None)
+    def outputs(self) -> AsyncGenerator[Output, None]:
+        return without_tokens(super().outputs())

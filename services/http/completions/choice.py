@@ -3,10 +3,10 @@
 import codecs
 
 from ....common.engine import TokenLogprob
+from ....common.pipeline.logprobs import describe_prompt_logprobs, finite, spoken_logprobs
 from ....common.pipeline.request import Output
-from ....common.text.logprobs import describe_prompt_logprobs, finite, spoken_logprobs
 from ....common.text.tokenizer import Tokenizer
-from ..wire import JsonObject
+from ..shared.wire import JsonObject
 from .request import TextBody
 
 
@@ -24,6 +24,9 @@ class TextChoice:
     def chunk(self, output: Output) -> JsonObject | None:
         has_news = output.text or output.logprobs or output.finish_reason
         return self.whole([output]) if has_news else None
+
+    def empty_chunk(self) -> JsonObject:
+        return {"index": self._index, "text": "", "logprobs": None, "finish_reason": None}
 
     def whole(self, outputs: list[Output]) -> JsonObject:
         body, first = self._body, outputs[0]
@@ -58,7 +61,7 @@ class TextChoice:
             unscored, entries = first.prompt_token_ids[:1], (first.prompt.logprobs or []) + entries
         token_ids = [*unscored, *(entry.token_id for entry in entries)]
         return {
-            "tokens": list(map(self._tokenizer.token_text, token_ids)),
+            "tokens": list(map(self._spell, token_ids)),
             "token_logprobs": [None] * len(unscored) + [finite(e.logprob) for e in entries],
             "top_logprobs": [None] * len(unscored) + list(map(self._write_top, entries)),
             "text_offset": list(map(self._advance, token_ids)),
@@ -71,8 +74,16 @@ class TextChoice:
             *entry.top[: self._body.logprobs],
             (entry.token_id, entry.logprob),
         ):
-            top.setdefault(self._tokenizer.token_text(token_id), finite(logprob))
+            top.setdefault(self._spell(token_id), finite(logprob))
         return top
+
+    def _spell(self, token_id: int) -> str:
+        """A token that is only part of a character is written as OpenAI writes it."""
+        spelling = self._tokenizer.token_bytes(token_id)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
     def _advance(self, token_id: int) -> int:
         """Where the token begins in the choice's text. A BOS that encoding added is not in it."""

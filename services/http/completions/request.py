@@ -1,24 +1,25 @@
 """The body of a text completion, and the `Request`s that it makes: one for each prompt."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ....common.engine import Sampling
 from ....common.engine.tensor import Tensor
-from ....common.errors import InvalidRequest
+from ....common.errors import InvalidRequest, Unsupported
 from ....common.pipeline.request import Request
 from ....common.text.infill import Infill
-from ..body import Int64, split_inputs
-from ..choices import ChoicesBody
-from ..generation import read_sampling
+from ..shared.body import Int64, split_inputs
+from ..shared.choices import ChoicesBody
+from ..shared.generation import read_sampling
 
 if TYPE_CHECKING:
     from ....common.pipeline.model import Model
 
 DEFAULT_MAX_TOKENS = 16
 """OpenAI's, on this route alone."""
+Prompts = Sequence[str | list[int] | Tensor]
 
 
 class EmbeddingsInput(Struct, forbid_unknown_fields=True):
@@ -36,7 +37,7 @@ class TextBody(ChoicesBody, kw_only=True):
 
     prompt: str | list[str | int | list[int]] = ""
     prompt_embeds: EmbeddingsInput | None = None
-    suffix: str = ""
+    suffix: str | None = None
     echo: bool = False
     logprobs: Int64 | None = None
 
@@ -46,20 +47,31 @@ class TextBody(ChoicesBody, kw_only=True):
 
 
 def read_requests(body: TextBody, model: "Model") -> list[Request]:
-    prompts = _read_prompts(body)
+    if body.documents:
+        raise InvalidRequest("documents go to a chat template; send them with messages")
+    prompts = _with_suffix(_read_prompts(body), body, model.codec.infill)
     model.config.limits.check("max_choices", len(prompts) * body.n, "choices (prompts times n)")
     sampling = _read_sampling(body, model)
-    if body.suffix:
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        if body.echo or len(texts) < len(prompts):
-            raise InvalidRequest("suffix goes with a prompt in text, and without echo")
-        infill = Infill.find(model.tokenizer.added_tokens)
-        prompts = [infill.write_prompt(text, body.suffix) for text in texts]
-        sampling = replace(sampling, stop_token_ids=(*sampling.stop_token_ids, *infill.end_ids))
     return [body.to_request(model, prompt=prompt, sampling=sampling) for prompt in prompts]
 
 
-def _read_prompts(body: TextBody) -> list[str | list[int]] | list[Tensor]:
+def _with_suffix(prompts: Prompts, body: TextBody, infill: Infill | None) -> Prompts:
+    if body.suffix is None:
+        return prompts
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    if infill and not body.echo and len(texts) == len(prompts):
+        return [infill.write_prompt(text, body.suffix) for text in texts]
+    if not body.suffix:  # With nothing after it, a middle is also a plain continuation.
+        return prompts
+    if infill:
+        raise InvalidRequest("suffix goes with a prompt in text, and without echo")
+    raise Unsupported(
+        "suffix needs fill-in-the-middle tokens, such as <|fim_prefix|>, and this model's "
+        "tokenizer has none; leave it out, or load a code model"
+    )
+
+
+def _read_prompts(body: TextBody) -> Prompts:
     if (embeddings := body.prompt_embeds) is None:
         return split_inputs(body.prompt, "prompt")
     if body.prompt:

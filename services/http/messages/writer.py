@@ -6,9 +6,9 @@ import msgspec
 
 from ....common.errors import EnginebayError
 from ....common.pipeline.request import Output, Request
-from ..blocks import Block, Change, is_cut_short
-from ..errors import anthropic_error
-from ..wire import JsonObject
+from ..shared.blocks import Block, Change, is_cut_short
+from ..shared.errors import anthropic_error
+from ..shared.wire import JsonObject
 
 # Nothing checks a signature here, but some clients drop a thinking block that has none.
 SIGNATURE = "unsigned"
@@ -34,6 +34,9 @@ class MessageWriter:
         content = [_write_block(block, block.text) for block in blocks]
         last = outputs[-1]
         return self._head | {"content": content, "usage": _usage(last)} | self._stop(blocks, last)
+
+    def write_keep_alive(self) -> list[JsonObject]:
+        return [{"type": "ping"}]
 
     def write_start(self, first: Output) -> list[JsonObject]:
         unfinished = {"content": [], "stop_reason": None, "stop_sequence": None}

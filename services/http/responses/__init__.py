@@ -1,8 +1,9 @@
 """OpenAI's Responses API.
 
 request.py, items.py, tools.py      the body, its input items and its tools, as a `Request`
+custom.py, truncation.py            tools that take one text; cutting a history to fit
 writer.py                           the reply, whole or as events
-store.py                            recent responses, which later requests may refer to
+store.py, input_items.py            recent responses, which later requests may refer to
 """
 
 import asyncio
@@ -16,11 +17,13 @@ from ....common.budget import BODY_COPIES, LIGHT_BODY_BYTES, Share
 from ....common.errors import Unsupported
 from ....common.lanes import HEAVY_TEXT, use_lane
 from ....common.limits import Limits
-from .. import blocks
-from ..tokens import count_prompt_tokens
-from ..wire import Holding, Json, JsonObject
+from ..shared import blocks
+from ..shared.prompt_tokens import count_prompt_tokens
+from ..shared.wire import Holding, Json, JsonObject
+from .input_items import list_input_items
 from .request import ResponsesBody, ResponsesRequest, read_request, recall
 from .store import ResponseStore, StoredResponse
+from .truncation import generate_truncated, truncate
 from .writer import ResponseWriter
 
 if TYPE_CHECKING:
@@ -41,13 +44,17 @@ class Responses:
                 return self._store.put(stored, model.config.limits)
 
             writer = ResponseWriter(body, read, model, keep)
-            return await blocks.respond(model, read.request, writer, stream=body.stream)
+            request, is_cut = read.request, body.truncation == "auto"
+            outputs = generate_truncated(model, request) if is_cut else model.generate(request)
+            return await blocks.respond(model, request, outputs, writer, stream=body.stream)
 
         return await self._read_and(answer, model, body)
 
     async def count_tokens(self, model: "Model", body: ResponsesBody) -> Response:
         async def answer(read: ResponsesRequest) -> Response:
-            count = await count_prompt_tokens(model, read.request)
+            is_cut = body.truncation == "auto"
+            request = await truncate(model, read.request) if is_cut else read.request
+            count = await count_prompt_tokens(model, request)
             return Json({"object": "response.input_tokens", "input_tokens": count})
 
         return await self._read_and(answer, model, body)
@@ -57,6 +64,10 @@ class Responses:
             raise Unsupported("a stored response cannot be streamed again; leave out stream")
         stored = self._store.get(request.path_params["id"])
         return Response(stored.response, media_type=Json.media_type)
+
+    async def input_items(self, request: Request) -> Response:
+        stored = self._store.get(request.path_params["id"])
+        return await asyncio.to_thread(lambda: Json(list_input_items(stored, request.query_params)))
 
     async def delete(self, request: Request) -> Response:
         id = self._store.get(request.path_params["id"]).id

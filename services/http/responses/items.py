@@ -6,11 +6,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ....common.chat.messages import Message, PastCall
+from ....common.chat.reshape import INSTRUCTION_ROLES
 from ....common.errors import InvalidRequest, Unsupported
-from ....common.pipeline.request import InlineMedia
-from ..body import convert
-from ..content import ContentReader, Part, WireContent
-from .tools import flat_name
+from ....common.media.inline import InlineMedia
+from ..shared.body import convert
+from ..shared.content import ContentReader, Part, WireContent, image_or_pdf, pdf
+from .tools import SEARCH, Toolbox, ToolUpdate, flat_name
 
 
 class MessageItem(Struct):
@@ -34,9 +35,40 @@ class CallItem(Struct):
     namespace: str | None = None
 
 
+class CustomCallItem(Struct):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class SearchCallItem(Struct):
+    arguments: dict[str, Any]
+    call_id: str | None = None
+
+
+class ToolsItem(Struct):
+    tools: list[dict[str, Any]]
+    call_id: str | None = None
+
+
 class CallOutputItem(Struct):
     output: WireContent
     call_id: str | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: str | None = None
+
+
+class TextOptions(Struct):
+    format: dict[str, Any] | None = None
+
+
+class UpdateItem(Struct):
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+    tools: ToolUpdate | None = None
 
 
 @dataclass(slots=True)
@@ -49,15 +81,22 @@ class _AssistantTurn:
 
 
 class ItemReader:
-    def __init__(self) -> None:
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
         self._contents = ContentReader(_read_part)
         self._messages: list[Message] = []
         self._turn = _AssistantTurn()
+        self.effort: str | None = None
+        self.format: dict[str, Any] | None = None
+        """These two are what the conversation's updates last set, and overrule the body's."""
 
     def add(self, item: dict[str, Any], place: str) -> None:
         match item.get("type") or "message":
             case "message":
                 self._add_message(convert(item, MessageItem, place), f"{place}.content")
+            case "agent_message":  # How Codex's subagents and their parent talk.
+                message = convert(item | {"role": "user"}, MessageItem, place)
+                self._add_message(message, f"{place}.content")
             case "reasoning":
                 reasoning = convert(item, ReasoningItem, place)
                 texts = reasoning.content or reasoning.summary or []
@@ -66,7 +105,18 @@ class ItemReader:
                 call = convert(item, CallItem, place)
                 name = flat_name(call.namespace, call.name)
                 self._turn.calls.append(PastCall(call.call_id, name, call.arguments))
-            case "function_call_output":
+            case "custom_tool_call":
+                custom = convert(item, CustomCallItem, place)
+                name = flat_name(custom.namespace, custom.name)
+                self._turn.calls.append(PastCall(custom.call_id, name, {"input": custom.input}))
+            case "tool_search_call":
+                search = convert(item, SearchCallItem, place)
+                self._turn.calls.append(PastCall(search.call_id or "", SEARCH, search.arguments))
+            case "additional_tools" | "tool_search_output" as kind:
+                self._add_tools(convert(item, ToolsItem, place), kind, f"{place}.tools")
+            case "configuration_update":
+                self._update(convert(item, UpdateItem, place), place)
+            case "function_call_output" | "custom_tool_call_output":
                 result = convert(item, CallOutputItem, place)
                 self._end_turn()
                 content = self._contents.read(result.output, f"{place}.output")
@@ -74,7 +124,8 @@ class ItemReader:
             case kind:
                 raise Unsupported(
                     f"{place} is an item of type {str(kind)[:100]!r}, which is not supported; use "
-                    "message, reasoning, function_call, function_call_output or item_reference"
+                    "message, reasoning, function_call, custom_tool_call, their outputs, "
+                    "additional_tools, configuration_update or item_reference"
                 )
 
     def finish(self) -> tuple[list[Message], list[InlineMedia]]:
@@ -91,6 +142,28 @@ class ItemReader:
         else:
             self._turn.parts.append(content or "")
 
+    def _add_tools(self, item: ToolsItem, kind: str, place: str) -> None:
+        self._end_turn()
+        text = self._toolbox.add(item.tools, place, is_late=self._has_begun())
+        if kind == "tool_search_output":
+            text = text or f"{len(item.tools)} tools were found."
+            self._messages.append(Message("tool", text, tool_call_id=item.call_id or ""))
+        elif text:
+            self._messages.append(Message("developer", text))
+
+    def _update(self, item: UpdateItem, place: str) -> None:
+        if item.reasoning and item.reasoning.effort:
+            self.effort = item.reasoning.effort
+        if item.text and item.text.format:
+            self.format = item.text.format
+        if item.tools:
+            self._end_turn()
+            text = self._toolbox.update(item.tools, f"{place}.tools", is_late=self._has_begun())
+            self._messages += [Message("developer", text)] if text else []
+
+    def _has_begun(self) -> bool:
+        return any(message.role not in INSTRUCTION_ROLES for message in self._messages)
+
     def _end_turn(self) -> None:
         turn, self._turn = self._turn, _AssistantTurn()
         if turn.thoughts or turn.parts or turn.calls:
@@ -104,13 +177,18 @@ def _read_part(part: dict[str, Any], place: str) -> Part:
     match part:
         case {"type": "input_text" | "output_text" | "text", "text": str(text)}:
             return text
+        case {"type": "encrypted_content", "encrypted_content": str(text)}:
+            return text  # Codex's name for what our model wrote to a subagent, in the clear.
         case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "input_image", "image_url": str(data)}:
-            return InlineMedia("image", data, place)
+            return image_or_pdf(data, place)
+        case {"type": "input_file", "file_data": str(data)}:
+            return pdf(data, place)
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
             return InlineMedia("audio", data, place)
     raise InvalidRequest(
         f"{place} is a part of type {str(part.get('type'))[:100]!r} that is malformed or not "
-        "supported; use input_text, output_text, input_audio, or input_image with a data URI"
+        "supported; use input_text, output_text, input_audio, input_image with a data URI, "
+        "or input_file with a PDF in file_data"
     )

@@ -4,35 +4,26 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Struct
 
 from ....common.chat.messages import Chat, Message
 from ....common.constraints import Constraint
 from ....common.errors import InvalidRequest
 from ....common.pipeline.request import Request
-from ..body import Int64
-from ..generation import (
+from ..shared.body import Int64
+from ..shared.generation import (
     GenerationBody,
     any_object,
-    effort_variables,
     new_request,
     read_sampling,
     schema_constraint,
+    template_variables,
 )
-from .items import ItemReader
+from .items import ItemReader, ReasoningOptions, TextOptions
 from .store import ResponseStore
 from .tools import Toolbox
 
 if TYPE_CHECKING:
     from ....common.pipeline.model import Model
-
-
-class ReasoningOptions(Struct):
-    effort: str | None = None
-
-
-class TextOptions(Struct):
-    format: dict[str, Any] | None = None
 
 
 class ResponsesBody(GenerationBody, kw_only=True):
@@ -42,6 +33,9 @@ class ResponsesBody(GenerationBody, kw_only=True):
         "moderation": (),
         "prompt": (),
     }
+    synonyms: ClassVar[dict[str, str]] = GenerationBody.synonyms | dict.fromkeys(
+        ("n_predict", "num_predict"), "max_output_tokens"
+    )
 
     input: str | list[dict[str, Any]] = []
     instructions: str | None = None
@@ -57,9 +51,9 @@ class ResponsesBody(GenerationBody, kw_only=True):
     include: list[str] = []
     top_logprobs: Int64 = 0
     truncation: Literal["auto", "disabled"] = "disabled"
-    """With either value an overflow is refused, and the reply says `disabled`."""
+    max_tool_calls: Int64 | None = None
+    """It counts only calls to hosted tools, and this server makes none."""
     stop: str | list[str] = []
-    chat_template_kwargs: dict[str, Any] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +96,8 @@ def read_request(body: ResponsesBody, model: "Model", recalled: Recalled) -> Res
     )
     for index, data in recalled.referenced.items():
         own[index] = msgspec.json.decode(data)
-    items = ItemReader()
+    toolbox = Toolbox(body.tools)
+    items = ItemReader(toolbox)
     for index, data in enumerate(previous):
         items.add(msgspec.json.decode(data), f"the previous response's items[{index}]")
     for index, item in enumerate(own):
@@ -113,19 +108,20 @@ def read_request(body: ResponsesBody, model: "Model", recalled: Recalled) -> Res
     if body.instructions:
         messages.insert(0, Message("system", body.instructions))
 
-    toolbox = Toolbox(body.tools, body.tool_choice)
+    tools, listed, choice = toolbox.choose(body.tool_choice)
+    effort = items.effort or body.reasoning.effort
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
     logprobs = body.top_logprobs if wants_logprobs else None
     request = new_request(
         body,
         model,
-        output_format=_read_format(body.text.format),
-        prompt=Chat(messages, effort_variables(body.reasoning.effort) | body.chat_template_kwargs),
+        output_format=_read_format(items.format or body.text.format),
+        prompt=Chat(messages, template_variables(body, effort), listed),
         media=media,
         sampling=read_sampling(body, model, max_tokens=body.max_output_tokens, logprobs=logprobs),
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,
-        tools=toolbox.tools,
-        tool_choice=toolbox.choice,
+        tools=tools,
+        tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,
     )
     history = (*previous, *map(msgspec.json.encode, own)) if body.store else ()

@@ -1,5 +1,4 @@
 import contextlib
-import http.client
 import itertools
 import json
 import socket
@@ -8,8 +7,9 @@ from types import SimpleNamespace
 import anthropic
 import openai
 import pytest
+from urllib3.connection import HTTPConnection
 
-from enginebay.common.config.schema import LoraAdapter
+from enginebay.common.config.schema import LoraAdapter, Options
 from enginebay.common.limits import Limits
 from enginebay.services.localai.client import free_address
 from tests.harness import run_server, wait_until
@@ -42,7 +42,7 @@ def is_listening(address):
 @contextlib.contextmanager
 def sent(server, path, body=None, headers=AUTH):
     """The connection, once the request is on it. A body that is a generator goes in chunks."""
-    with contextlib.closing(http.client.HTTPConnection(server.http_address)) as connection:
+    with contextlib.closing(HTTPConnection(server.http_address)) as connection:
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data, headers)
         yield connection
@@ -51,7 +51,7 @@ def sent(server, path, body=None, headers=AUTH):
 def fetch_text(server, path, body=None, headers=AUTH):
     with sent(server, path, body, headers) as connection:
         response = connection.getresponse()
-        return response.status, response.read().decode()
+        return response.status, response.data.decode()
 
 
 def post(server, path, **body):
@@ -82,7 +82,10 @@ def read_body(body_type, **fields):
 def fake_model(**sampling_defaults):
     """All that reading a body needs of a model."""
     config = SimpleNamespace(
-        name="m", identity="org/m", adapters=[LoraAdapter("pirate", "/pirate")]
+        name="m",
+        identity="org/m",
+        adapters=[LoraAdapter("pirate", "/pirate")],
+        options=Options(model_aliases="gpt-5 claude-*"),
     )
     return SimpleNamespace(config=config, sampling_defaults=sampling_defaults)
 

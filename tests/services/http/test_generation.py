@@ -2,11 +2,15 @@
 
 import base64
 import json
+from types import SimpleNamespace
 
 import openai
 import pytest
 
-from tests.harness import CLOCK, WEATHER, chat, raw, script
+from enginebay.common.engine import PromptInfo, TokenLogprob
+from enginebay.common.pipeline.request import Output
+from enginebay.services.http.completions import TextBody, TextChoice
+from tests.harness import CLOCK, WEATHER, chat, raw, script, tool
 from tests.services.http.support import PARIS, fetch_text, post, rejected, user
 
 # The official client calls /v1/completions deprecated.
@@ -209,6 +213,16 @@ def test_a_final_message_can_be_continued(server, client):
     assert post(server, "/detokenize", tokens=tokens)["prompt"].endswith("The sky")
 
 
+def test_a_middle_that_the_client_laid_out_ends_as_ours_does(server, client):
+    text = script("a + b<|fim_pad|>junk")
+    written = f"<|fim_prefix|>{text}<|fim_suffix|><|fim_middle|>"
+    own = client.completions.create(model="m", prompt=written)
+    ours = client.completions.create(model="m", prompt=text, suffix="")
+    assert own.usage.prompt_tokens == ours.usage.prompt_tokens
+    assert own.choices[0].text == ours.choices[0].text == "a + b"
+    assert client.completions.create(model="m", prompt=text).choices[0].text.endswith("junk")
+
+
 def test_a_suffix_is_sent_in_the_middle_format(server, client):
     prompt = script("a + b<|fim_pad|>junk")
     reply = client.completions.create(model="m", prompt=prompt, suffix="END")
@@ -241,3 +255,31 @@ def test_a_failure_midway_never_looks_complete(server, client, fault):
     assert status == 200
     assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
     assert last["error"]["type"] == "server_error"
+
+
+def test_half_a_surrogate_pair_is_served_on_both_protocols(server):
+    half = tool("f", "Cut \ud83d")
+    reply = post(
+        server, "/v1/chat/completions", messages=user(script("Hi") + "\ud83d"), tools=[half]
+    )
+    assert reply["choices"][0]["message"]["content"] == "Hi"
+    schema = json.dumps({"type": "integer", "description": "Cut \ud83d"})
+    assert server.predict(chat(script("7"), tools=[half], Grammar=schema)).content == "7"
+
+
+def test_an_event_is_one_line_by_any_count(server):
+    text = "a\u2028b\u2029c\x85d\x0ce\x1cf"
+    stream = fetch_text(server, "/v1/completions", {"prompt": script(text), "stream": True})[1]
+    chunks = [json.loads(line[6:]) for line in stream.splitlines()[:-2] if line]
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == text
+
+
+def test_parts_of_characters_keep_their_own_logprobs():
+    spellings = [b"a", b"\xe2\x80", b"\xe2", b" \xf0", "\ufffd".encode()]
+    entry = TokenLogprob(1, -1.0, tuple((id, -float(id)) for id in range(5)))
+    tokenizer = SimpleNamespace(token_bytes=spellings.__getitem__, framing_ids=())
+    output = Output(0, [1], "", None, [entry], PromptInfo(1), 1, "length")
+    logprobs = TextChoice(0, tokenizer, TextBody(logprobs=5), "").whole([output])["logprobs"]
+    keys = ["a", r"bytes:\xe2\x80", r"bytes:\xe2", r"bytes:\x20\xf0", "\ufffd"]
+    assert logprobs["top_logprobs"] == [dict(zip(keys, (0, -1, -2, -3, -4), strict=True))]
+    assert logprobs["tokens"] == [keys[1]]

@@ -30,6 +30,7 @@ TOOL = {
     "input_schema": FUNCTION["parameters"],
     "cache_control": {"type": "ephemeral"},
 }
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 TURN = user(script(f"<think>I should ask.</think>One moment.{PARIS}", interval=0.003))
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 
@@ -160,7 +161,8 @@ def test_blocks_become_messages():
         ({"messages": user([{"type": "tool_use"}])}, "messages[0].content[0]"),
         ({"messages": user([{"type": "tool_result"}])}, "tool_use_id"),
         ({"messages": user("word " * 5000)}, "prompt is too long"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_2025"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_2025"),
+        ({"tools": [SEARCH, TOOL], "tool_choice": {"type": "tool", "name": "web_search"}}, "web_"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "g"}}, "'g'"),
         ({"stop": ["x"]}, "stop_sequences"),
@@ -170,6 +172,15 @@ def test_mistakes_are_refused_before_any_stream(server, stream, fields, words):
     with pytest.raises(anthropic.BadRequestError) as caught:
         ask(server, "Hi", stream=stream, extra_body=fields)
     assert words in ErrorResponse.model_validate(caught.value.body).error.message
+
+
+def test_no_tokens_only_reads_the_prompt(server):
+    whole = ask(server, "Hi", max_tokens=0)
+    with server.anthropic.messages.stream(model="m", max_tokens=0, messages=user("Hi")) as stream:
+        streamed = stream.get_final_message()
+    for message in (whole, streamed):
+        assert (message.content, message.stop_reason) == ([], "max_tokens")
+        assert message.usage.output_tokens == 0 < message.usage.input_tokens
 
 
 def test_every_error_has_anthropics_shape(server):

@@ -11,14 +11,14 @@ from openai.types.chat import CompletionCreateParams as ChatParams
 from enginebay.common.chat.messages import MediaSlot
 from enginebay.common.constraints import Constraint, ToolChoice
 from enginebay.common.engine import Sampling
-from enginebay.common.errors import WrongModel
-from enginebay.services.http.body import HARMLESS_FIELDS
+from enginebay.common.errors import InvalidRequest, WrongModel
 from enginebay.services.http.chat import ChatBody, read_request
 from enginebay.services.http.completions import TextBody
 from enginebay.services.http.messages import MessagesBody
-from enginebay.services.http.models import served_names
 from enginebay.services.http.pooling import EmbeddingsBody
 from enginebay.services.http.responses import ResponsesBody
+from enginebay.services.http.shared.body import HARMLESS_FIELDS
+from enginebay.services.http.shared.models import served_names
 from tests.harness import ROOT, WEATHER
 from tests.services.http.support import fake_model, read_body, user
 
@@ -96,6 +96,18 @@ def test_no_effort_turns_thinking_off():
     assert read(reasoning_effort="none").prompt.variables["enable_thinking"] is False
 
 
+def test_the_spellings_of_llama_cpp_and_ollama():
+    sampling = read(repeat_penalty=1.2, repeat_last_n=64, n_predict=9, max_tokens=9).sampling
+    assert sampling == Sampling(repetition_penalty=1.2, repetition_window=64, max_tokens=9)
+    assert read(repeat_penalty=1.2, repeat_last_n=0, num_predict=-1).sampling == Sampling()
+    assert read_body(ResponsesBody, n_predict=9).max_output_tokens == 9
+    with pytest.raises(InvalidRequest, match="n_predict is another name for max_tokens"):
+        read(n_predict=9, max_tokens=8)
+    for name in ("think", "enable_thinking"):
+        assert read(**{name: False}).prompt.variables == {"enable_thinking": False}
+    assert read(think="low").prompt.variables == {"reasoning_effort": "low"}
+
+
 def test_media_keep_their_places():
     content = [
         {"type": "input_audio", "input_audio": {"data": "A", "format": "wav"}},
@@ -115,10 +127,11 @@ def test_media_keep_their_places():
 
 
 def test_adapters_are_model_names():
-    assert served_names(fake_model().config) == ["m", "pirate", "none"]
+    assert served_names(fake_model().config) == ["m", "gpt-5", "pirate", "none"]
     names = ("m", "org/m", "pirate", "none")
     assert [read(model=name).adapter for name in names] == [None, None, "pirate", "none"]
-    with pytest.raises(WrongModel, match="pirate"):
+    assert [read(model=name).adapter for name in ("gpt-5", "claude-opus")] == [None, None]
+    with pytest.raises(WrongModel, match=r"pirate.*--alias"):
         read(model="parrot")
 
 

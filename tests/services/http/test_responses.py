@@ -2,23 +2,28 @@
 
 import asyncio
 import json
+import re
+from types import SimpleNamespace
 
 import openai
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
 
 from enginebay.common.chat.messages import MediaSlot, Message, PastCall
 from enginebay.common.constraints import ToolChoice
+from enginebay.common.errors import PromptTooLong
 from enginebay.common.limits import Limits
-from enginebay.services.http.errors import NotFound
 from enginebay.services.http.responses import ResponsesBody, read_request, recall
 from enginebay.services.http.responses.store import ResponseStore, StoredResponse
+from enginebay.services.http.responses.truncation import generate_truncated
+from enginebay.services.http.shared.errors import NotFound
 from tests.harness import CLOCK, WEATHER, script
 from tests.services.http.support import (
     PARIS,
     fake_model,
     fetch_events,
+    fetch_text,
     outline,
     post,
     read_body,
@@ -121,7 +126,9 @@ def test_a_stored_response_can_be_fetched_continued_and_deleted(client):
 
 async def test_the_store_is_bounded_in_bytes_and_in_time():
     def stored(id, size):
-        return StoredResponse.encode({"id": id, "output": [{"id": f"{id}0"}]}, (b"x" * size,))
+        return StoredResponse.encode(
+            {"id": id, "output": [{"id": f"{id}0"}]}, (id.encode() * size,)
+        )
 
     store, limits = ResponseStore(), Limits(max_stored_bytes=25_000)
     assert [store.put(stored(id, 10_000), limits) for id in "abc"] == [True] * 3
@@ -134,6 +141,92 @@ async def test_the_store_is_bounded_in_bytes_and_in_time():
             store.get(id)
         with pytest.raises(NotFound):
             store.get_item(f"{id}0")
+
+
+@pytest.mark.parametrize("is_sent_again", [False, True])
+async def test_a_long_conversation_is_counted_once_and_evicts_no_other(is_sent_again):
+    store, limits = ResponseStore(), Limits(max_stored_bytes=3_000_000)
+    store.put(StoredResponse.encode({"id": "other", "output": []}, (b"Hi",)), limits)
+    history = ()
+    for turn in range(20):
+        if is_sent_again:
+            history = tuple(bytes(bytearray(item)) for item in history)
+        history = (*history, bytes([turn]) * 100_000)
+        assert store.put(StoredResponse.encode({"id": str(turn), "output": []}, history), limits)
+    assert store.get("other").history == (b"Hi",)
+    assert store.get("0").history[0] is store.get("19").history[0]
+    for id in ("other", *map(str, range(19))):
+        store.discard(id)
+    assert 2_000_000 < store.num_bytes < 2_010_000
+    store.discard("19")
+    assert store.num_bytes == 0
+
+
+def test_the_log_does_not_lead_to_a_stored_response(server, client):
+    start = len(server.log)
+    response = client.responses.create(model="m", input="Hi")
+    (logged,) = re.findall(r" id=(\w+)", server.log[start:])
+    assert logged not in response.to_json()
+    with rejected(404):
+        client.responses.retrieve(f"resp_{logged}")
+    with rejected(400):
+        client.responses.retrieve(response.id, stream=True)
+    assert response.id.removeprefix("resp_") not in server.log
+
+
+def test_input_items_are_listed_a_page_at_a_time(server, client):
+    first = client.responses.create(model="m", input="One", max_tool_calls=2)
+    assert first.max_tool_calls == 2
+    later = [{"role": "assistant", "content": "Two"}, *user("Three")]
+    id = client.responses.create(model="m", input=later, previous_response_id=first.id).id
+    texts = ["One", first.output_text, "Two", "Three"]
+    pages = client.responses.input_items.list(id, limit=3, order="asc")
+    assert (len(pages.data), pages.has_more) == (3, True)
+    assert [item.content[0].text for item in pages] == texts
+    whole = ResponseItemList.model_validate_json(fetch_text(server, f"{PATH}/{id}/input_items")[1])
+    assert [item.content[0].text for item in whole.data] == texts[::-1]
+    assert whole.data[2].id == first.output[0].id
+    with rejected(400, "limit"):
+        client.responses.input_items.list(id, limit=0)
+
+
+def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(client):
+    old = [*user("word " * 1000), {"role": "assistant", "content": "Yes."}] * 6
+    fields = {"model": "m", "instructions": script("Kept."), "input": [*old, *user("Well?")]}
+    with rejected(400, "context"):
+        client.responses.create(**fields)
+    reply = client.responses.create(**fields, truncation="auto")
+    assert (reply.output_text, reply.truncation) == ("Kept.", "auto")
+    assert 2048 < reply.usage.input_tokens <= 3072, "a quarter is left for the answer"
+    counted = client.responses.input_tokens.count(**fields, truncation="auto")
+    assert counted.input_tokens == reply.usage.input_tokens
+    fitting = client.responses.create(**fields | {"input": old[:7]}, truncation="auto")
+    assert fitting.usage.input_tokens > 4000
+    with rejected(400, "context"):
+        client.responses.create(model="m", input="word " * 5000, truncation="auto")
+
+
+async def test_truncation_drops_media_until_the_engine_finds_that_they_fit():
+    async def generate(request):
+        if len(request.media) > 1:
+            raise PromptTooLong("only the engine knows")
+        yield request
+
+    async def unchanged(request):
+        return request
+
+    prompts = SimpleNamespace(encode=lambda *_: SimpleNamespace(token_ids=[]))
+    model = SimpleNamespace(
+        generate=generate,
+        attachments=SimpleNamespace(read=unchanged),
+        info=SimpleNamespace(context_length=99),
+        planner=SimpleNamespace(prompts=prompts),
+    )
+    turns = [turn for name in "ABC" for turn in user([{"type": "input_image", "image_url": name}])]
+    request = read(instructions="Be kind.", input=turns)
+    (kept,) = [sent async for sent in generate_truncated(model, request)]
+    assert [item.data for item in kept.media] == ["C"]
+    assert [message.role for message in kept.prompt.messages] == ["system", "user"]
 
 
 def test_a_cut_output_is_incomplete(server):
@@ -221,7 +314,9 @@ def test_items_become_messages():
         ({"input": user([{"type": "input_file", "file_id": "f"}])}, "input[0].content[0]"),
         ({"input": [{"id": "msg_1"}] * 2}, "twice"),
         ({"input": "word " * 5000}, "context"),
-        ({"tools": [{"type": "web_search"}]}, "'web_search'"),
+        ({"tools": [{"type": "local_shell"}]}, "'local_shell'"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "hosted"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tools"),
         ({"tools": [{"type": "function"}]}, "tools[0]"),
         ({"tools": [TOOL, TOOL]}, "repeats"),
         ({"tools": [TOOL], "tool_choice": {"type": "file_search"}}, "file_search"),

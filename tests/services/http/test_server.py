@@ -1,14 +1,11 @@
 """The token, sizes, disconnects, and the listener's life."""
 
-import contextlib
-import http.client
 import json
+import re
 import shutil
 import signal
 import socket
-import ssl
 import subprocess
-import urllib.request
 from types import SimpleNamespace
 
 import openai
@@ -19,13 +16,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from enginebay.services.http.app import build_app
 from enginebay.services.localai.client import free_address, spawned
 from tests.checkpoints import SMOLLM, fetch
-from tests.harness import RUN_SH, script, wait_until
+from tests.harness import RUN_SH, call_http, read_url, script, wait_until
 from tests.services.http.support import AUTH, fetch_text, rejected, run_http, sent, user
 
 # The official client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 ENDLESS = script("on and ", fault="hang")
+SECRET = 'It\'s my "secret": keep it. '
+IMAGE = {"type": "image", "source": {"data": "AAAA"}}
 SILENT = script(fault="hang")
 
 
@@ -40,7 +39,7 @@ def num_open(server):
 
 @pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer sésame"}, {"x-api-key": "no"}])
 def test_only_health_is_open_without_the_token(server, headers):
-    routes = build_app(SimpleNamespace(token="", max_message_bytes=0, cors_origins=()), None).routes
+    routes = build_app(SimpleNamespace(cors_origins=()), None).routes
     statuses = {
         route.path: fetch_text(server, route.path, {} if "POST" in route.methods else None, headers)
         for route in routes
@@ -62,12 +61,9 @@ def test_only_a_listed_origin_gets_cors_headers(server, origin):
     preflight = {"origin": origin, "access-control-request-method": "POST"}
     preflight["access-control-request-headers"] = "authorization, x-api-key"
     allowed = origin if origin == "https://app.example" else None
-    with contextlib.closing(http.client.HTTPConnection(server.http_address)) as connection:
-        for method, headers in (("OPTIONS", preflight), ("POST", {"origin": origin})):
-            connection.request(method, "/v1/messages", headers=headers)
-            with connection.getresponse() as response:
-                response.read()
-                assert response.getheader("access-control-allow-origin") == allowed
+    for method, headers in (("OPTIONS", preflight), ("POST", {"origin": origin})):
+        response = call_http(method, f"http://{server.http_address}/v1/messages", headers=headers)
+        assert response.headers.get("access-control-allow-origin") == allowed
 
 
 def test_unknown_routes_and_models_have_the_error_shape(server, client):
@@ -104,6 +100,40 @@ def test_a_disconnect_aborts(server, stream, prompt):
         wait_until(lambda: num_open(server))
     wait_until(lambda: not num_open(server))
     assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/v1/chat/completions", {"model": "gpt-5"}, "no model is named 'gpt-5'"),
+        ("/v1/chat/completions", {"temprature": 1}, "'temprature' is not a field"),
+        ("/v1/chat/completions", {"temperature": -1}, "temperature must be"),
+        ("/v1/chat/completions", {"messages": [{"role": SECRET}]}, "$.messages[0].role"),
+        ("/v1/chat/completions", {"messages": user(SECRET * 2000)}, "context holds 4096"),
+        ("/v1/chat/completions", {"grammar": f"root ::= {SECRET}"}, "cannot be enforced"),
+        ("/v1/chat/completions", {"tool_choice": SECRET}, "is not understood"),
+        ("/v1/messages", {"messages": user([{"type": SECRET}])}, "messages[0].content[0]"),
+        ("/v1/messages", {"messages": user([IMAGE])}, "does not support"),
+        ("/v1/messages", {"system": SECRET * 100_000}, "over the limit"),
+        ("/chat/completions", {}, "use /v1/chat/completions"),
+    ],
+)
+def test_a_refusal_leaves_one_line_with_its_cause_and_no_prompt(server, path, body, cause):
+    start = len(server.log)
+    assert fetch_text(server, path, {"messages": user(SECRET)} | body)[0] in (400, 404, 413)
+    (line,) = server.log[start:].splitlines()
+    assert cause in line
+    assert "secret" not in line
+
+
+def test_the_server_says_where_its_api_is(server):
+    base = f"http://{server.http_address}/v1"
+    assert base in fetch_text(server, "/")[1]
+    for path in ("/models", "/v1/v1/models", "/api/tags"):
+        status, text = fetch_text(server, path)
+        assert (status, base in text) == (404, True)
+    url, body = re.search(r"ready at .*; try: curl .* (\S+) -d '(.*)'", server.log).groups()
+    assert fetch_text(server, url.removeprefix(base.removesuffix("/v1")), body)[0] == 200
 
 
 def test_a_full_server_answers_429(server, client):
@@ -152,16 +182,10 @@ def test_tls_without_grpc(tmp_path):
         check=True,
         capture_output=True,
     )
-    context = ssl.create_default_context(cafile=certificate)
-
-    def is_healthy():
-        with contextlib.suppress(OSError):
-            return urllib.request.urlopen(f"https://{address}/health", context=context).read()
-
     model = "--model", fetch(SMOLLM, weights=False)
     tls = "--tls-cert", certificate, "--tls-key", key
     with spawned([RUN_SH, "--engine", "scripted", "--http", address, *model, *tls]) as process:
-        wait_until(is_healthy, timeout=120)
+        wait_until(lambda: read_url(f"https://{address}/health", ca_certs=certificate), timeout=120)
         sockets = psutil.Process(process.pid).net_connections()
         assert [f"{s.laddr.ip}:{s.laddr.port}" for s in sockets if s.status == "LISTEN"] == [
             address

@@ -4,13 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
-from ...common.errors import (
-    EnginebayError,
-    Interrupted,
-    InvalidRequest,
-    PromptTooLong,
-    WrongModel,
-)
+from ....common.errors import EnginebayError, Interrupted, InvalidRequest, PromptTooLong, WrongModel
+from ....common.logs import log_refusal
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +40,9 @@ ANTHROPIC_TYPES = OPENAI_TYPES | {404: "not_found_error", 413: "request_too_larg
 
 
 def translate(error: BaseException) -> EnginebayError:
-    """What the client is told of any exception. A bug's details go only to the log."""
+    """What the client is told of any exception. The log gets its cause, or a bug's details."""
     if isinstance(error, EnginebayError):
+        log_refusal(error, error.http_status)
         return error
     if isinstance(error, asyncio.CancelledError):
         return Interrupted("the server stopped before this request finished")

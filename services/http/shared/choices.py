@@ -12,18 +12,18 @@ import msgspec
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from ...common.constraints import Constraint
-from ...common.errors import InvalidRequest
-from ...common.pipeline.reply_meter import ReplyMeter
-from ...common.pipeline.request import Output, Request
-from ...common.pipeline.streams import interleave
+from ....common.constraints import Constraint
+from ....common.errors import InvalidRequest
+from ....common.pipeline.reply_meter import ReplyMeter
+from ....common.pipeline.request import Output, Request
+from ....common.pipeline.streams import interleave
 from .body import Int64
 from .errors import openai_error
 from .generation import GenerationBody, any_object, new_request, schema_constraint
 from .wire import EventStream, Json, JsonObject, data_event
 
 if TYPE_CHECKING:
-    from ...common.pipeline.model import Model
+    from ....common.pipeline.model import Model
 
 
 class StreamOptions(Struct):
@@ -56,6 +56,7 @@ class Choice(Protocol):
     """Writes one sequence, either a chunk for each output or whole."""
 
     def chunk(self, output: Output) -> JsonObject | None: ...
+    def empty_chunk(self) -> JsonObject: ...
     def whole(self, outputs: list[Output]) -> JsonObject: ...
 
 
@@ -80,7 +81,8 @@ class ChoicesReply:
         self._model = model
         self._body = body
         self._requests = requests
-        self._new_choice = new_choice
+        self._choice_at = functools.cache(new_choice)
+        self._width = max(1, model.admission.max_width // body.n)
         self._latest: dict[int, Output] = {}
         self._head = {
             "id": f"{kind.id_prefix}-{requests[0].id}",
@@ -91,7 +93,13 @@ class ChoicesReply:
 
     async def respond(self) -> Response:
         if self._body.stream:
-            return EventStream(self._chunks(), lambda error: data_event(openai_error(error)))
+            first_requests = self._requests[: self._width]
+            return EventStream(
+                self._chunks(),
+                is_accepted=lambda: all(request.accepted.is_set() for request in first_requests),
+                write_keep_alive=self._write_keep_alive,
+                write_failure=lambda error: data_event(openai_error(error)),
+            )
         sequences: dict[int, list[Output]] = {}
         meter = ReplyMeter(self._model.config.limits)
         async with aclosing(self.outputs()) as outputs:
@@ -106,31 +114,39 @@ class ChoicesReply:
         return self._outputs_of_all() if requests[1:] else self._model.generate(requests[0])
 
     def write_whole(self, sequences: dict[int, list[Output]]) -> JsonObject:
-        choices = [self._new_choice(index).whole(sequences[index]) for index in sorted(sequences)]
+        choices = [self._choice_at(index).whole(sequences[index]) for index in sorted(sequences)]
         return self._head | {"choices": choices, "usage": self._usage()}
 
     async def _chunks(self) -> AsyncGenerator[bytes, None]:
-        options = self._body.stream_options
-        choice_at = functools.cache(self._new_choice)
         async with aclosing(self.outputs()) as outputs:
             async for output in outputs:
                 self._latest[output.index] = output
-                if choice := choice_at(output.index).chunk(output):
-                    chunk = self._head | {"choices": [choice]}
-                    if options.include_usage:
-                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield data_event(chunk)
-        if options.include_usage:
+                if choice := self._choice_at(output.index).chunk(output):
+                    yield self._write_chunk(choice)
+        if self._body.stream_options.include_usage:
             yield data_event(self._head | {"choices": [], "usage": self._usage()})
         yield b"data: [DONE]\n\n"
 
+    def _write_keep_alive(self) -> bytes:
+        """An empty chunk. The official clients drop a comment before a caller's timer sees it."""
+        finished = {index for index, output in self._latest.items() if output.finish_reason}
+        for index in range(len(self._requests) * self._body.n):
+            if index not in finished:
+                return self._write_chunk(self._choice_at(index).empty_chunk())
+        return b""
+
+    def _write_chunk(self, choice: JsonObject) -> bytes:
+        chunk, options = self._head | {"choices": [choice]}, self._body.stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return data_event(chunk)
+
     async def _outputs_of_all(self) -> AsyncGenerator[Output, None]:
         """Nothing leaves before each of the first prompts has an output, so a bad one is a 400."""
-        width = max(1, self._model.admission.max_width // self._body.n)
         streams = [self._outputs_of(position) for position in range(len(self._requests))]
-        unheard = set(range(len(streams))[:width])
+        unheard = set(range(len(streams))[: self._width])
         held = []
-        async with aclosing(interleave(streams, width)) as outputs:
+        async with aclosing(interleave(streams, self._width)) as outputs:
             async for output in outputs:
                 unheard.discard(output.index // self._body.n)
                 held.append(output)

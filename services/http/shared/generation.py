@@ -1,19 +1,22 @@
 """The fields that every generating route takes, and the `Request` that they make."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from ...common.constraints import Constraint
-from ...common.engine import Sampling
-from ...common.errors import InvalidRequest
-from ...common.pipeline.request import Request
+from ....common.constraints import Constraint
+from ....common.engine import Sampling
+from ....common.errors import InvalidRequest
+from ....common.pipeline.request import Output, Request
 from .body import Body, Int64
 from .models import choose_adapter
 
 if TYPE_CHECKING:
-    from ...common.pipeline.model import Model
+    from ....common.pipeline.model import Model
 
 NO_LIMIT = -1
 """How llama.cpp's and vLLM's clients turn off `max_tokens` and `top_k`."""
@@ -47,6 +50,11 @@ class GenerationBody(Body, kw_only=True):
     """A sampling field that is None takes the model's default. Extensions use vLLM's names."""
 
     constraints: ClassVar[frozenset[str]] = frozenset(CONSTRAINTS.split())
+    synonyms: ClassVar[dict[str, str]] = {
+        "repeat_penalty": "repetition_penalty",
+        "n_predict": "max_tokens",
+        "num_predict": "max_tokens",
+    }
 
     stream: bool = False
     temperature: float | None = None
@@ -55,6 +63,7 @@ class GenerationBody(Body, kw_only=True):
     min_p: float | None = None
     typical_p: float | None = None
     repetition_penalty: float | None = None
+    repeat_last_n: Annotated[int, Meta(ge=NO_LIMIT, le=2**31)] | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
@@ -66,11 +75,20 @@ class GenerationBody(Body, kw_only=True):
     grammar: str = ""
     regex: str = ""
     structured_outputs: StructuredOutputs | None = None
+    # For the chat template, so text completions have no use for them. `think` is Ollama's.
+    chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: bool | None = None
+    think: bool | str | None = None
+    documents: list[dict[str, Any]] = []
 
 
 def read_sampling(body: GenerationBody, model: "Model", **own: int | None) -> Sampling:
     """`own` has the settings that each protocol spells in its own way, such as `max_tokens`."""
     given = {name: getattr(body, name) for name in SAMPLING_FIELDS} | own
+    if body.repeat_last_n == 0:  # As in llama.cpp, where 0 is off and -1 is the whole context.
+        given["repetition_penalty"] = 1.0
+    elif body.repeat_last_n:
+        given["repetition_window"] = max(body.repeat_last_n, 0)
     values: dict[str, Any] = model.sampling_defaults | {
         k: v for k, v in given.items() if v is not None
     }
@@ -94,10 +112,31 @@ def new_request(
     )
 
 
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """For the chat template. Most templates that can skip reasoning have a switch, not a level."""
-    variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
-    return variables | ({"enable_thinking": False} if effort == "none" else {})
+async def without_tokens(outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Output, None]:
+    """For `max_tokens: 0`. An engine generates at least one token, which is dropped here."""
+    nothing: dict[str, Any] = {"token_ids": [], "text": "", "events": None, "logprobs": []}
+    async with aclosing(outputs):
+        async for output in outputs:
+            if output.finish_reason:
+                yield replace(
+                    output, **nothing, num_tokens=0, finish_reason="length", matched_stop=None
+                )
+
+
+def template_variables(body: GenerationBody, effort: str | None, **own: Any) -> dict[str, Any]:
+    """Most templates that can skip reasoning have a switch, not a level.
+
+    `own` has what a protocol says in its own fields. `chat_template_kwargs` overrules the rest.
+    """
+    variables: dict[str, Any] = {}
+    if effort := effort or (body.think if isinstance(body.think, str) else None):
+        variables["reasoning_effort"] = effort
+    for switch in (False if effort == "none" else None, body.think, body.enable_thinking):
+        if isinstance(switch, bool):
+            variables["enable_thinking"] = switch
+    if body.documents:
+        variables["documents"] = body.documents
+    return variables | own | body.chat_template_kwargs
 
 
 def schema_constraint(schema: Any) -> Constraint:

@@ -4,11 +4,21 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ...common.chat.messages import MediaSlot
-from ...common.pipeline.request import InlineMedia
+from ....common.chat.messages import MediaSlot
+from ....common.media.inline import InlineMedia
 
 Part = str | InlineMedia
 WireContent = str | list[dict[str, Any]] | None
+
+
+def image_or_pdf(data: str, field: str) -> InlineMedia:
+    """Some clients send a PDF as an image, with its own type in the data URI."""
+    is_pdf = data.startswith("data:application/pdf")
+    return pdf(data, field) if is_pdf else InlineMedia("image", data, field)
+
+
+def pdf(data: str, field: str, heading: str = "") -> InlineMedia:
+    return InlineMedia("image", data, field, is_pdf=True, heading=heading)
 
 
 class ContentReader:

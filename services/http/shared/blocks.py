@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 from starlette.responses import Response
 
-from ...common.errors import EnginebayError
-from ...common.parsing import (
+from ....common.errors import EnginebayError
+from ....common.parsing import (
     CallArguments,
     CallEnd,
     CallFailed,
@@ -24,12 +24,12 @@ from ...common.parsing import (
     ToolCall,
     WholeCalls,
 )
-from ...common.pipeline.reply_meter import ReplyMeter
-from ...common.pipeline.request import Output, Request
+from ....common.pipeline.reply_meter import ReplyMeter
+from ....common.pipeline.request import Output, Request
 from .wire import EventStream, Json, JsonObject, named_event
 
 if TYPE_CHECKING:
-    from ...common.pipeline.model import Model
+    from ....common.pipeline.model import Model
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -60,6 +60,7 @@ class Change:
 class BlockWriter(Protocol):
     """One protocol's spelling of one reply."""
 
+    def write_keep_alive(self) -> Iterable[JsonObject]: ...
     def write_start(self, first: Output) -> Iterable[JsonObject]: ...
     def write_changes(self, changes: list[Change], output: Output) -> Iterable[JsonObject]: ...
     async def write_end(self, blocks: list[Block], last: Output) -> Iterable[JsonObject]: ...
@@ -68,21 +69,32 @@ class BlockWriter(Protocol):
 
 
 async def respond(
-    model: "Model", request: Request, writer: BlockWriter, *, stream: bool
+    model: "Model",
+    request: Request,
+    outputs: AsyncGenerator[Output, None],
+    writer: BlockWriter,
+    *,
+    stream: bool,
 ) -> Response:
-    outputs = _metered_outputs(model, request)
+    outputs = _metered(outputs, ReplyMeter(model.config.limits))
     if stream:
-        return EventStream(_stream(outputs, writer), lambda e: _join(writer.write_failure(e)))
+        return EventStream(
+            _stream(outputs, writer),
+            is_accepted=request.accepted.is_set,
+            write_keep_alive=lambda: _join(writer.write_keep_alive()),
+            write_failure=lambda error: _join(writer.write_failure(error)),
+        )
     async with aclosing(outputs):
         collected = [output async for output in outputs]
     blocks = await asyncio.to_thread(_whole_blocks, collected)
     return await asyncio.to_thread(Json, await writer.write_whole(blocks, collected))
 
 
-async def _metered_outputs(model: "Model", request: Request) -> AsyncGenerator[Output, None]:
+async def _metered(
+    outputs: AsyncGenerator[Output, None], meter: ReplyMeter
+) -> AsyncGenerator[Output, None]:
     """Blocks are kept whole even in a stream, whose last events may repeat them."""
-    meter = ReplyMeter(model.config.limits)
-    async with aclosing(model.generate(request)) as outputs:
+    async with aclosing(outputs):
         async for output in outputs:
             meter.add(output)
             yield output

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from ...common.config.engine_args import did_you_mean
-from ...common.errors import InvalidRequest, Unsupported
-from ...common.limits import Limits
-from ...common.text.json_input import read_json
+from ....common.config.engine_args import did_you_mean
+from ....common.errors import InvalidRequest, Unsupported
+from ....common.limits import Limits
+from ....common.text.json_input import read_json
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ HARMLESS = """
     user metadata safety_identifier client_metadata user_profile_id workspace_id request_id
     store service_tier speed priority inference_geo storage_routing access_programs diagnostics
     cache_control cache_prompt keep_alive prompt_cache_key prompt_cache_options
-    prompt_cache_retention prediction verbosity stream_options max_tool_calls
+    prompt_cache_retention prediction verbosity stream_options
 """
 HARMLESS_FIELDS = frozenset(HARMLESS.split())
 
@@ -35,6 +35,8 @@ class Body(Struct, kw_only=True):
     """The protocol's fields that we lack, each with the values that ask for nothing."""
     constraints: ClassVar[frozenset[str]] = frozenset()
     """Names that must not be ignored, so they are refused unless the route reads them."""
+    synonyms: ClassVar[dict[str, str]] = {}
+    """Other servers' names for the route's fields."""
 
     model: str = ""
 
@@ -44,6 +46,11 @@ class Body(Struct, kw_only=True):
         if len(fields) > MAX_FIELDS:
             raise InvalidRequest(f"the body has over {MAX_FIELDS} fields; send only the route's")
         fields = {name: value for name, value in fields.items() if value is not None}
+        for other, own in cls.synonyms.items():
+            if other in fields and fields.setdefault(own, value := fields.pop(other)) != value:
+                raise InvalidRequest(
+                    f"{other} is another name for {own}, and they differ; send one"
+                )
         for name, value in fields.items():
             if name not in cls.__struct_fields__ and name not in HARMLESS_FIELDS:
                 cls._check_unread(name[:100], value)
@@ -68,7 +75,7 @@ def convert(value: Any, kind: type[T], field: str) -> T:
     try:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
-        raise InvalidRequest(f"{field} has the wrong form: {str(error)[:500]}") from None
+        raise InvalidRequest(f"{field} has the wrong form ({str(error)[:500]})") from None
 
 
 def split_inputs(value: str | list[Any], field: str) -> list[str | list[int]]:
@@ -86,3 +93,9 @@ def split_inputs(value: str | list[Any], field: str) -> list[str | list[int]]:
 @functools.lru_cache(maxsize=1024)
 def _warn_once(name: str) -> None:
     log.warning("ignoring the unknown field %r, in this request and in later ones", name)
+
+
+@functools.lru_cache(maxsize=1024)
+def leave_out_hosted_tool(kind: str) -> None:
+    """Agents offer one by default, and the model can do without. The log says so once."""
+    log.warning("leaving out the hosted tool %r, in this request and in later ones", kind)
