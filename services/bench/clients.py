@@ -16,7 +16,6 @@ from .workload import TOOLS, Job
 
 TOOLS_JSON = msgspec.json.encode(TOOLS).decode()
 CONNECT_SECONDS = 10
-MAX_STALE_CONNECTIONS = 3
 
 
 @contextlib.asynccontextmanager
@@ -29,7 +28,8 @@ async def connect(
     if scheme in ("http", "https"):
         async with aiohttp.ClientSession(
             headers=headers,
-            connector=aiohttp.TCPConnector(limit=0),
+            # llama-server closes a connection after each stream, without saying that it will.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
         ) as session:
             url = target.rstrip("/").removesuffix("/v1") + "/v1"
@@ -121,20 +121,14 @@ class HttpClient:
 
     async def run(self, job: Job, trace: Trace) -> None:
         path, body = to_body(job)
+        body |= {"model": self._model}
         try:
-            async with await self._post(path, body | {"model": self._model}) as response:
+            async with self._session.post(self._url + path, json=body) as response:
                 if response.status != 200:
                     raise RequestFailed(f"{response.status}: {(await response.text())[:500]}")
                 await self._read_events(response.content, trace)
         except (aiohttp.ClientError, msgspec.DecodeError) as error:
             raise RequestFailed(f"{type(error).__name__}: {error}") from None
-
-    async def _post(self, path: str, body: dict[str, Any]) -> aiohttp.ClientResponse:
-        """llama-server closes a connection after each stream, without saying that it will."""
-        for _ in range(MAX_STALE_CONNECTIONS):
-            with contextlib.suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-                return await self._session.post(self._url + path, json=body)
-        return await self._session.post(self._url + path, json=body)
 
     async def _read_events(self, lines: aiohttp.StreamReader, trace: Trace) -> None:
         has_finished = False

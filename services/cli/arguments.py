@@ -10,13 +10,12 @@ import typer
 from ...backends import ENGINES, SCRIPTED
 
 ENGINE_VARIABLE = "ENGINEBAY_ENGINE"
+MODEL_HELP = "A hub id, a folder, a GGUF file, or one on the hub as org/name:Q4_K_M."
 
 ModelPositional = Annotated[
-    str | None, typer.Argument(metavar="[MODEL]", help="A hub id or a folder.", show_default=False)
+    str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)
 ]
-ModelArgument = Annotated[
-    str | None, typer.Option("--model", metavar="ID_OR_DIR", help="A hub id or a folder.")
-]
+ModelArgument = Annotated[str | None, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)]
 ConfigArgument = Annotated[
     Path | None, typer.Option("--config", metavar="YAML", help="A model's YAML, as LocalAI has it.")
 ]
@@ -42,17 +41,16 @@ def only_model(positional: str | None, flag: str | None) -> str | None:
     return positional or flag
 
 
+def find_sibling(folder: Path, name: str) -> Path | None:
+    """LocalAI's `models` or `backends` folder: by LocalAI's variables, or else beside `folder`."""
+    for variable in (f"LOCALAI_{name.upper()}_PATH", f"{name.upper()}_PATH"):
+        if given := os.environ.get(variable):
+            return Path(given).resolve()
+    sibling = Path(os.path.abspath(folder)).parent / name
+    is_source_code = os.path.exists(sibling / "__init__.py")  # Enginebay has a `backends` too.
+    return sibling.resolve() if os.path.isdir(sibling) and not is_source_code else None
+
+
 def fail(message: str) -> NoReturn:
     typer.echo(f"enginebay: {message}", err=True)
     sys.exit(1)
-
-
-def hide_torch() -> None:
-    """Keep torch out of this process, which needs transformers only for tokenizers.
-
-    transformers imports torch if it can find it, which costs seconds and hundreds of megabytes
-    that Free could never return. transformers 5 has no setting for this (`USE_TORCH` is gone), so
-    this uses Python's documented way to make a module look absent: None in `sys.modules`.
-    """
-    sys.modules["torch"] = None  # pyright: ignore[reportArgumentType]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

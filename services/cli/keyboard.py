@@ -1,9 +1,8 @@
 """Reads what the user types in `enginebay chat`."""
 
-import os
 import sys
-from pathlib import Path
 
+from platformdirs import user_state_path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
@@ -37,8 +36,7 @@ class Keyboard:
 
 
 def _open_history() -> History:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    path = Path(state, "enginebay", "chat_history")
+    path = user_state_path("enginebay") / "chat_history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.open("a").close()

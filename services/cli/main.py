@@ -10,9 +10,9 @@ from typing import Any
 
 import typer
 
-from .arguments import ENGINE_VARIABLE, current_engine
+from .arguments import ENGINE_VARIABLE, current_engine, fail
 
-COMMANDS = ("serve", "chat", "parse", "register", "doctor", "bench", "diagnose")
+COMMANDS = ("serve", "chat", "parse", "register", "doctor", "bench", "doctor_worker")
 HELP = """One LocalAI backend for transformers, vLLM, SGLang and TensorRT-LLM.
 
 With no command, the arguments are those of `serve`. `--engine NAME` goes with any command.
@@ -33,6 +33,7 @@ def main() -> None:
         from ...backends.vllm.cli import exec_vllm
 
         exec_vllm(args)
+    _refuse_second_model(args)
     _build_app(args[:1] if args[0] in COMMANDS else COMMANDS)(args, prog_name="enginebay")
 
 
@@ -47,6 +48,17 @@ def _take_engine(args: list[str]) -> list[str]:
         else:
             rest.append(word)
     return rest
+
+
+def _refuse_second_model(args: list[str]) -> None:
+    """The parser would keep the last value of a flag, and drop the others in silence."""
+    flags = [word.partition("=")[0] for word in args]
+    for flag in ("--config", "--model"):
+        if flags.count(flag) > 1:
+            fail(
+                f"{flag} is given twice, and takes one value; one process serves one model, so "
+                "start another, or put the models behind LocalAI"
+            )
 
 
 def _is_for_vllm(args: list[str]) -> bool:
@@ -73,5 +85,5 @@ def _build_app(commands: Iterable[str]) -> typer.Typer:
     app.callback(help=HELP)(lambda: None)
     for name in commands:
         command = getattr(importlib.import_module(f".{name}", __package__), name)
-        app.command(name, hidden=name == "diagnose")(command)
+        app.command(name, hidden=name == "doctor_worker")(command)
     return app

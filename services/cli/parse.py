@@ -21,7 +21,7 @@ from ...common.parsing import (
     WholeCalls,
     choose_formats,
 )
-from ...common.parsing.json_values import encodable
+from ...common.parsing.arguments.json_values import encodable
 
 _OPTIONS = ("tool_format", "reasoning_format", "tool_parser", "reasoning_parser")
 _NO_TOKENS = {"bos_token": "", "eos_token": ""}
@@ -63,7 +63,10 @@ def parse(
 
 
 def _lines(file: typer.FileBinaryRead) -> Iterator[bytes]:
-    """Each line, stripped, for `json.loads`. The file may be in any encoding that JSON allows."""
+    """Each line, stripped, for `json.loads`. Windows PowerShell's `>` writes UTF-16.
+
+    `json.loads` reads that too, but lines must be split first, so its own detection is called here.
+    """
     reader = cast(io.BufferedReader, file)
     encoding = json.detect_encoding(reader.peek(4))
     try:
@@ -141,10 +144,13 @@ def _run(case: _Case, formats: Formats, chunk: int) -> dict[str, Any]:
 
 def _chat_template(model: str) -> str:
     """The template from which `serve` would detect this model's formats."""
-    from ...common.config.hub import locate
+    from ...common.config.hub import locate_model
+    from ...common.gguf.header import read_header
+    from ...common.gguf.tokenizer.vocabulary import chat_templates
 
     try:
-        source = read_template(locate(model, weights=False))
+        path = locate_model(model, weights=False)
+        source = read_template(path) if path.is_dir() else chat_templates(read_header(path))
         compile_template(with_tools := split_template(source or "")[1])
     except (LoadError, OSError) as error:
         raise typer.BadParameter(str(error), param_hint="--model") from None

@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from ...common import logs
 from ...common.config.options import read_engine_args
 from ...common.config.schema import ModelSpec
+from ...common.config.untrusted import TRUST_VARIABLE
 from ...common.errors import LoadError
 from ...common.grpc_auth import TOKEN_VARIABLE
 from ...common.limits import MIB
+from ..hosting.config import Address, ServerConfig, Tls
+from ..hosting.no_torch import hide_torch
 from ..server import process
-from ..server.config import Address, ServerConfig, Tls
 from .arguments import (
     ConfigArgument,
     EngineArgsArgument,
@@ -27,7 +29,6 @@ from .arguments import (
     OptionsArgument,
     current_engine,
     fail,
-    hide_torch,
     only_model,
 )
 
@@ -59,12 +60,28 @@ def serve(
     max_model_len: Annotated[
         int | None, typer.Option(min=1, help="The context, in tokens [default: the model's].")
     ] = None,
+    trust_remote_callers: Annotated[
+        bool,
+        typer.Option(
+            "--trust-remote-callers",
+            envvar=TRUST_VARIABLE,
+            help="Let a LoadModel from another machine run code, with no token.",
+        ),
+    ] = False,
     cors_origin: Annotated[
         list[str] | None,
         typer.Option(
             envvar="ENGINEBAY_CORS_ORIGINS",
             metavar="ORIGIN",
             help="A web origin whose pages may call HTTP, or * for all; repeatable.",
+        ),
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="ENGINEBAY_ALLOWED_HOSTS",
+            metavar="NAME",
+            help="A proxy's or container's name for this server, or * for all; repeatable.",
         ),
     ] = None,
     addr: Annotated[
@@ -75,6 +92,10 @@ def serve(
     option: OptionsArgument = None,
     engine_args: EngineArgsArgument = "",
     name: Annotated[str, typer.Option(help="What HTTP and router clients call the model.")] = "",
+    alias: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Another name for HTTP, or '*' for any; repeatable."),
+    ] = None,
     http: Annotated[
         str | None, _address("--host and --port in one; it works without a model too.")
     ] = None,
@@ -107,6 +128,7 @@ def serve(
     if router and encoder:
         fail("an encoder does not generate; run --router and --encoder as two processes")
     options = [*(option or ()), *([f"max_model_len:{max_model_len}"] if max_model_len else ())]
+    options += [f"model_aliases:{' '.join(alias)}"] if alias else []
     try:
         source = only_model(named_model, model)
         spec = _read_spec(source, config, options, engine_args, name, encoder)
@@ -127,9 +149,11 @@ def serve(
             router=router,
             encoder=encoder,
             token=api_key,
+            trusts_remote_callers=trust_remote_callers,
             tls=Tls(tls_cert, tls_key) if tls_cert and tls_key else None,
             max_message_bytes=(max_message_mib or (256 if encoder else 50)) * MIB,
             cors_origins=tuple(map(_read_origin, cors_origin or ())),
+            allowed_hosts=tuple(map(_read_host, allowed_host or ())),
         )
     except (LoadError, ValueError) as error:
         fail(str(error))
@@ -156,6 +180,12 @@ def _read_origin(text: str) -> str:
     return origin
 
 
+def _read_host(text: str) -> str:
+    if not re.fullmatch(r"\*|[\w.-]+(:\d+)?", text):
+        fail(f"--allowed-host {text!r} is not one name such as llm.example.com, or *")
+    return text.lower()
+
+
 def _read_spec(
     model: str | None,
     config: Path | None,
@@ -167,7 +197,7 @@ def _read_spec(
     if model and config:
         fail("--config names a model too; give either it or the model")
     if config:
-        from ..localai.model_yaml import read_model_yaml
+        from ..localai.config.model_yaml import read_model_yaml
 
         spec = read_model_yaml(config, current_engine())
     elif model:

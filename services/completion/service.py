@@ -13,7 +13,7 @@ from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest
 from ...common.pipeline.request import Output, Request
 from ..grpc.rpc import add_service
-from ..server.host import ModelHost
+from ..hosting.host import ModelHost
 from . import completion_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Completion"]

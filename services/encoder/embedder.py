@@ -3,9 +3,11 @@
 import asyncio
 import hashlib
 import logging
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from ...common.budget import Share
 from ...common.config.schema import ModelConfig
@@ -15,35 +17,13 @@ from ...common.engine.vision import EncodeRequest, ImageEmbedding
 from ...common.errors import EnginebayError, EngineError, InvalidRequest
 from ...common.lanes import HEAVY_MEDIA, run_to_its_end
 from ...common.media.decode import decode_media, estimate_cost
+from ...common.media.inline import InlineMedia
 from ...common.pipeline.admission import MEDIA_COPIES
-from ...common.pipeline.request import InlineMedia
 from .images import read_item
 
 log = logging.getLogger(__name__)
 
 Outcome = ImageEmbedding | EnginebayError
-
-
-class EmbeddingCache:
-    """An LRU cache of embeddings, keyed by the hash of the image's file."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self._room = max_bytes
-        self._max_bytes = max_bytes
-        self._entries = OrderedDict[bytes, ImageEmbedding]()
-
-    def get(self, digest: bytes) -> ImageEmbedding | None:
-        if embedding := self._entries.get(digest):
-            self._entries.move_to_end(digest)
-        return embedding
-
-    def put(self, digest: bytes, embedding: ImageEmbedding) -> None:
-        if digest in self._entries or len(embedding.rows.data) > self._max_bytes:
-            return
-        self._entries[digest] = embedding
-        self._room -= len(embedding.rows.data)
-        while self._room < 0:
-            self._room += len(self._entries.popitem(last=False)[1].rows.data)
 
 
 @dataclass(slots=True)
@@ -61,7 +41,10 @@ class Embedder:
         self._memory = memory
         self._config = config
         self._engine = engine
-        self._cache = EmbeddingCache(config.options.encoder_cache_bytes)
+        self._cache = LRUCache[bytes, ImageEmbedding](
+            config.options.encoder_cache_bytes, getsizeof=lambda embedding: len(embedding.rows.data)
+        )
+        """By the hash of the image's file."""
         self._jobs: dict[bytes, PendingImage] = {}
         """The queued and running images, oldest first. Requests for the same image share one."""
         self._worker: asyncio.Task[None] | None = None
@@ -92,7 +75,8 @@ class Embedder:
         kept = MEDIA_COPIES * cost.decoded
         async with self._memory.reserve(kept + cost.decoding) as reservation:
             lane = None if reservation.is_small else HEAVY_MEDIA
-            images = await run_to_its_end(decode_media, items, limits, lane=lane)
+            decoded = await run_to_its_end(decode_media, items, limits, lane=lane)
+            images = tuple(decoded.values())
             reservation.shrink(kept)
             return await self._encode_decoded(files, images)
 
@@ -144,6 +128,7 @@ class Embedder:
             outcomes = [error] * len(batch)
         for job, outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, ImageEmbedding):
-                self._cache.put(job.digest, outcome)
+                with suppress(ValueError):  # It is larger than the whole cache.
+                    self._cache[job.digest] = outcome
             del self._jobs[job.digest]
             job.outcome.set_result(outcome)

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ...common.config.destinations import Destination
 from ...common.config.schema import ModelConfig
 from ...common.errors import EnginebayError, InvalidRequest, Overloaded
-from .destinations import Destination
 from .frames import Frames, Part, error_frames
 from .push import Pusher
 

@@ -1,7 +1,8 @@
 """The ZeroMQ message that a prefill server expects: a pickled header, then the tensor's bytes.
 
-The header names classes of SGLang and torch. It is written opcode by opcode, so that neither has
-to be installed. Nothing here, or anywhere in this service, reads a pickle.
+The header names classes of SGLang and torch. It is written opcode by opcode, because
+`pickle.dumps` would import both, and neither need be installed. Nothing here, or anywhere in
+this service, reads a pickle.
 """
 
 import pickle

@@ -10,7 +10,7 @@ import urllib3
 from ...common.config.schema import ModelConfig
 from ...common.errors import InvalidRequest
 from ...common.media.decode import media_bytes
-from ...common.pipeline.request import InlineMedia
+from ...common.media.inline import InlineMedia
 
 FETCH_SECONDS = 30.0
 READ_BYTES = 1 << 20

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import zmq
 import zmq.asyncio
 
+from ...common.config.destinations import Destination
 from ...common.errors import EnginebayError
-from .destinations import Destination
 from .frames import Frames
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from weakref import WeakKeyDictionary
 import grpc
 from smg_grpc_proto.generated import sglang_encoder_pb2 as pb
 
+from ...common.config.destinations import Allowlist, IPAddress, read_ip
 from ...common.engine import Feature, PromptInfo
 from ...common.engine.vision import RemoteWrite
 from ...common.errors import EnginebayError, Interrupted, InvalidRequest
 from ..grpc.rpc import add_service
-from ..server.host import ModelHost
-from .destinations import Allowlist, IPAddress, read_ip
+from ..hosting.host import ModelHost
 from .exchange import Exchange, Messages
 from .frames import Frames, Part, embedding_frames, error_frames
 from .push import Pusher
@@ -36,7 +36,7 @@ def add_encoder(server: grpc.aio.Server, host: ModelHost) -> str:
     return add_service(server, SERVICE, EncoderServicer(host), host)
 
 
-class Station:
+class EncoderState:
     """What an encoder keeps for as long as its model is loaded."""
 
     def __init__(self, model: "Model") -> None:
@@ -51,63 +51,63 @@ class Station:
 class EncoderServicer:
     def __init__(self, host: ModelHost) -> None:
         self._host = host
-        self._stations = WeakKeyDictionary["Model", Station]()
+        self._states = WeakKeyDictionary["Model", EncoderState]()
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeResponse:
         """Encode the images. Push the result to the given ports, or keep it until it is claimed."""
-        model, station = self._find_station(request.req_id)
+        model, state = self._find_state(request.req_id)
         part = _read_part(request)
         if request.embedding_port:
             host, caller = request.prefill_host, _caller(context)
             _check_ranks(len(request.embedding_port), "the length of embedding_port")
-            named = {station.allowlist.admit(host, port, caller) for port in request.embedding_port}
+            named = {state.allowlist.admit(host, port, caller) for port in request.embedding_port}
             return await _encode(
-                model, station, part, request.mm_items, lambda frames: [(d, frames) for d in named]
+                model, state, part, request.mm_items, lambda frames: [(d, frames) for d in named]
             )
-        with station.exchange.encoding(part.req_id):
-            offer = functools.partial(station.exchange.offer, part)
-            return await _encode(model, station, part, request.mm_items, offer)
+        with state.exchange.encoding(part.req_id):
+            offer = functools.partial(state.exchange.offer, part)
+            return await _encode(model, state, part, request.mm_items, offer)
 
     async def SchedulerReceiveUrl(
         self, request: pb.SchedulerReceiveUrlRequest, context: Any
     ) -> pb.SchedulerReceiveUrlResponse:
-        _, station = self._find_station(request.req_id)
+        _, state = self._find_state(request.req_id)
         _check_ranks(request.receive_count, "receive_count")
-        receiver = station.allowlist.admit_url(request.receive_url, _caller(context))
-        due = station.exchange.register(request.req_id, receiver, request.receive_count)
-        await station.pusher.push(due)
+        receiver = state.allowlist.admit_url(request.receive_url, _caller(context))
+        due = state.exchange.register(request.req_id, receiver, request.receive_count)
+        await state.pusher.push(due)
         return pb.SchedulerReceiveUrlResponse()
 
     async def Send(self, request: pb.SendRequest, context: Any) -> pb.SendResponse:
         """With a session, the bytes go through Mooncake and only the header through ZeroMQ."""
-        model, station = self._find_station(request.req_id)
+        model, state = self._find_state(request.req_id)
         caller = _caller(context)
-        receiver = station.allowlist.admit(request.prefill_host, request.embedding_port, caller)
+        receiver = state.allowlist.admit(request.prefill_host, request.embedding_port, caller)
         is_mooncake = bool(request.session_id or request.buffer_address)
         if is_mooncake:
             model.validator.require(Feature.MOONCAKE, "session_id")
             # A session is the HOST:PORT that Mooncake will connect to.
-            station.allowlist.admit_url(request.session_id, caller)
-        for frames in station.exchange.claim(request.req_id):
+            state.allowlist.admit_url(request.session_id, caller)
+        for frames in state.exchange.claim(request.req_id):
             if is_mooncake and frames[1:]:
                 write = RemoteWrite(frames[1], request.session_id, request.buffer_address)
                 await model.engine.write_remote(write)
-            await station.pusher.push([(receiver, frames[:1] if is_mooncake else frames)])
+            await state.pusher.push([(receiver, frames[:1] if is_mooncake else frames)])
         return pb.SendResponse()
 
-    def _find_station(self, req_id: str) -> tuple["Model", Station]:
+    def _find_state(self, req_id: str) -> tuple["Model", EncoderState]:
         model = self._host.model
         model.validator.require(Feature.ENCODE_IMAGES)
         if not 0 < len(req_id) <= MAX_ID_CHARS:
             raise InvalidRequest(f"req_id must have 1 to {MAX_ID_CHARS} characters")
-        if model not in self._stations:
-            self._stations[model] = Station(model)
-        return model, self._stations[model]
+        if model not in self._states:
+            self._states[model] = EncoderState(model)
+        return model, self._states[model]
 
 
 async def _encode(
     model: "Model",
-    station: Station,
+    state: EncoderState,
     part: Part,
     items: Sequence[str],
     address: Callable[[Frames], Messages],
@@ -119,16 +119,16 @@ async def _encode(
             if not items:
                 raise InvalidRequest("mm_items is empty; send at least one image")
             model.config.limits.check("max_media_items", len(items), "images")
-            images, num_cached = await station.embedder.embed(items)
+            images, num_cached = await state.embedder.embed(items)
             record.prompt = PromptInfo(sum(image.rows.shape[0] for image in images), num_cached)
             frames = await asyncio.to_thread(embedding_frames, part, images, options)
             due = address(frames)
     except BaseException as error:
         if not isinstance(error, EnginebayError):
             error = Interrupted("the Encode call ended before its images were encoded")
-        station.pusher.push_later(address(error_frames(part, error, options)))
+        state.pusher.push_later(address(error_frames(part, error, options)))
         raise
-    await station.pusher.push(due)
+    await state.pusher.push(due)
     return pb.EncodeResponse(
         embedding_size=len(frames[1]),
         embedding_len=record.prompt.num_tokens,

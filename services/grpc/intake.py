@@ -6,28 +6,25 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
-import psutil
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
-from ...common.budget import CONTAINER_WEIGHT, LIGHT_BODY_BYTES, MemoryBudget, count_values
+from ...common.budget import CONTAINER_WEIGHT, LIGHT_BODY_BYTES, count_values
 from ...common.errors import InvalidRequest
-from ...common.limits import MIB
+from ..hosting.host import ModelHost
 
 # gRPC tells a message's size only once it has all of it, so few messages are read at a time. Flow
 # control holds the others at their senders. A slow sender loses its place, but not its call.
 MAX_READS = 2
-FIRST_WAIT_SECONDS = 0.05
-WAIT_SECONDS = 0.5
-MAX_WAITS = 10
+PLACE_SECONDS = 1.0
 FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 LENGTH_DELIMITED = 2
 SCANNED_FROM_BYTES = 1024
 
 
 class Intake:
-    def __init__(self, budget: Callable[[], MemoryBudget]) -> None:
-        self._budget = budget
+    def __init__(self, host: ModelHost) -> None:
+        self._host = host
         self._places = asyncio.Semaphore(MAX_READS)
         self._peers = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
 
@@ -37,7 +34,8 @@ class Intake:
         if not kind.DESCRIPTOR.fields:  # Such as Health, which must never wait in line.
             yield _parse(await context.read(), kind)
             return
-        data, budget = await self._read(context), self._budget()
+        await self._host.wait_for_reload()
+        data, budget = await self._read(context), self._host.budget
         run = asyncio.to_thread if len(data) > LIGHT_BODY_BYTES else _run_here
         async with budget.admit_body(len(data), is_read=True):
             num_values = await run(_count, data, kind, budget.limits.max_body_values)
@@ -52,26 +50,13 @@ class Intake:
         async with own_places, self._places:
             reading = asyncio.ensure_future(context.read())
             try:
-                await _wait_while_flowing(reading)
+                await asyncio.wait([reading], timeout=PLACE_SECONDS)
             except asyncio.CancelledError:
                 reading.cancel()
                 raise
         if not isinstance(data := await reading, bytes):
             raise InvalidRequest("the call ended with no request message; send one")
         return data
-
-
-async def _wait_while_flowing(reading: asyncio.Future[Any]) -> None:
-    """gRPC shows no progress of a read, but a fast sender moves this process's memory."""
-    await asyncio.wait([reading], timeout=FIRST_WAIT_SECONDS)
-    resident = 0
-    for _ in range(MAX_WAITS):
-        if reading.done():
-            return
-        before, resident = resident, psutil.Process().memory_info().rss
-        if abs(resident - before) < MIB:
-            return
-        await asyncio.wait([reading], timeout=WAIT_SECONDS)
 
 
 async def _run_here(function: Callable[..., Any], *args: Any) -> Any:
@@ -89,7 +74,11 @@ def _parse(data: Any, kind: type[Message]) -> Message:
 
 
 def _count(data: bytes, kind: type[Message], limit: int) -> int:
-    """Two bytes on the wire can become a hundred, so fields are counted before they are parsed."""
+    """Two bytes on the wire can become a hundred, so fields are counted before they are parsed.
+
+    protobuf's parser has no such limit. A lower limit on the message's size would refuse real
+    images long before it stopped a million empty messages.
+    """
     if len(data) <= LIGHT_BODY_BYTES:
         return count_values(data)
     try:

@@ -13,7 +13,8 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from ...common.errors import EnginebayError
-from ..server.host import ModelHost
+from ...common.logs import log_refusal
+from ..hosting.host import ModelHost
 from .intake import Intake
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def add_service(
 
     A method takes (request, context). It is a coroutine, or an async generator if it streams.
     """
-    intake, handlers = Intake(lambda: host.budget), {}
+    intake, handlers = Intake(host), {}
     for method in service.methods:
         if (call := getattr(servicer, method.name, None)) is None:
             continue
@@ -110,6 +111,7 @@ async def _abort(context: Any, cause: Exception) -> None:
     if not isinstance(error, EnginebayError):
         log.error("a request hit a bug", exc_info=cause)
         error = EnginebayError(f"internal error: {type(cause).__name__}; see the server's log")
+    log_refusal(error, error.grpc_status.lower())
     # gRPC keeps the error in a cycle, and its frames would keep the request until a collection.
     traceback.clear_frames(cause.__traceback__)
     details = str(error).encode(errors="replace")[:MAX_STATUS_BYTES].decode(errors="ignore")

@@ -567,3 +567,21 @@ class TokenLogProb(_message.Message):
     token: str
     log_prob: float
     def __init__(self, token: _Optional[str] = ..., log_prob: _Optional[float] = ...) -> None: ...
+
+class ModelMetadataResponse(_message.Message):
+    __slots__ = ("supports_thinking", "rendered_template", "tool_format", "media_marker")
+    SUPPORTS_THINKING_FIELD_NUMBER: _ClassVar[int]
+    RENDERED_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    TOOL_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_MARKER_FIELD_NUMBER: _ClassVar[int]
+    supports_thinking: bool
+    rendered_template: str
+    tool_format: ToolFormatMarkers
+    media_marker: str
+    def __init__(self, supports_thinking: bool = ..., rendered_template: _Optional[str] = ..., tool_format: _Optional[_Union[ToolFormatMarkers, _Mapping]] = ..., media_marker: _Optional[str] = ...) -> None: ...
+
+class ToolFormatMarkers(_message.Message):
+    __slots__ = ("format_type",)
+    FORMAT_TYPE_FIELD_NUMBER: _ClassVar[int]
+    format_type: str
+    def __init__(self, format_type: _Optional[str] = ...) -> None: ...

@@ -13,8 +13,8 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ...common.grpc_auth import token_from_environment
+from ..grpc.health import MODEL
 from ..grpc.rpc import Stub
-from ..server.health import MODEL
 from . import backend_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Backend"]

@@ -9,7 +9,8 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 from ...common.constraints import Constraint
 from ...common.engine import Disaggregation, Sampling
 from ...common.errors import InvalidRequest, Unsupported
-from ...common.pipeline.request import InlineMedia, Request
+from ...common.media.inline import InlineMedia
+from ...common.pipeline.request import Request
 
 if TYPE_CHECKING:
     from ...common.pipeline.model import Model

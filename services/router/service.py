@@ -14,7 +14,7 @@ from ...common.engine import Feature
 from ...common.errors import EnginebayError, EngineDead, Interrupted, InvalidRequest, NotLoaded
 from ..grpc.floats import merge_floats
 from ..grpc.rpc import add_service
-from ..server.host import ModelHost
+from ..hosting.host import ModelHost
 from .generation import Generation
 from .request import refuse_unsupported
 from .tokenizer_bundle import zip_tokenizer
@@ -128,6 +128,7 @@ class RouterServicer:
     ) -> AsyncGenerator[common_pb2.GetTokenizerChunk, None]:
         with self._model() as model:
             data = await asyncio.to_thread(zip_tokenizer, model.config)
+            self._host.check_files()
         for start in range(0, len(data), CHUNK_BYTES):
             end = start + CHUNK_BYTES
             sha256 = hashlib.sha256(data).hexdigest() if end >= len(data) else ""

@@ -5,7 +5,10 @@ import json
 import zipfile
 from pathlib import Path
 
+from ...common.chat.source import split_template
 from ...common.config.schema import ModelConfig
+from ...common.gguf.header import is_gguf
+from ...common.text.tokenizer import Tokenizer
 
 # Named one by one, since a model's folder may hold anything else.
 PATTERNS = """
@@ -18,7 +21,11 @@ PATTERNS = """
 
 def zip_tokenizer(config: ModelConfig) -> bytes:
     """The same files always give the same bytes, so workers agree on the fingerprint."""
-    files = _read_files(config.tokenizer_path)
+    files = (
+        _gguf_files(config)
+        if is_gguf(config.tokenizer_path)
+        else _read_files(config.tokenizer_path)
+    )
     for name, content in _read_files(config.checkpoint.path).items():
         if name.endswith("config.json"):  # A separate tokenizer's folder may lack the model's.
             files.setdefault(name, content)
@@ -32,6 +39,22 @@ def zip_tokenizer(config: ModelConfig) -> bytes:
         for name, content in sorted(files.items()):
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
+
+
+def _gguf_files(config: ModelConfig) -> dict[str, bytes]:
+    """What the folder of the checkpoint that it was converted from would hold."""
+    tokenizer, checkpoint = Tokenizer.for_model(config), config.checkpoint
+    settings = dict(tokenizer.info.special_tokens)
+    if source := tokenizer.info.chat_template:
+        settings["chat_template"] = split_template(source)[0]
+    texts = {
+        "tokenizer.json": tokenizer.backend.to_str(),
+        "tokenizer_config.json": json.dumps(settings),
+        "config.json": json.dumps(
+            checkpoint.hf_config | {"eos_token_id": checkpoint.eos_token_ids}
+        ),
+    }
+    return {name: text.encode() for name, text in texts.items()}
 
 
 def _read_files(folder: str) -> dict[str, bytes]:

@@ -1,1 +1,1 @@
-"""The server process: it hosts one model, reports its health and watches its parent."""
+"""The server process: it opens the listeners, watches its parent and drains at the end."""

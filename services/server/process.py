@@ -7,9 +7,9 @@ import signal
 from typing import Protocol
 
 from ...common.errors import LoadError
-from ..grpc.listener import GrpcServer
-from .config import ServerConfig
-from .host import ModelHost
+from ..hosting.config import Address, ServerConfig
+from ..hosting.host import ModelHost
+from .grpc_server import GrpcServer
 from .parent_watch import wait_for_parent_exit
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,11 @@ log = logging.getLogger(__name__)
 DRAIN_SECONDS = 5.0
 # Enough for open requests to be told that the engine died, or that nobody is left to listen.
 LAST_WORDS_SECONDS = 1.0
+EXAMPLES = {
+    "generate": """chat/completions -d '{"messages": [{"role": "user", "content": "Hi"}]}'""",
+    "embed": """embeddings -d '{"input": "Hi"}'""",
+    "rerank": """rerank -d '{"query": "Hi", "documents": ["Hello", "Bye"]}'""",
+}
 
 
 class Listener(Protocol):
@@ -89,4 +94,14 @@ async def _run_until_failure(config: ServerConfig, host: ModelHost) -> str:
             await host.load(config.spec)
         except LoadError as error:
             return f"cannot load {config.spec.model}: {error}"
+        if config.http:
+            _show_how_to_call(config, host.model.config.checkpoint.task)
     return f"the engine died: {await asyncio.shield(host.failure)}"
+
+
+def _show_how_to_call(config: ServerConfig, task: str) -> None:
+    assert config.http
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.http.host, config.http.host)
+    url = f"{'https' if config.tls else 'http'}://{Address(host, config.http.port)}/v1"
+    header = ' -H "Authorization: Bearer $KEY"' if config.token else ""
+    log.info("ready at %s; try: curl%s %s/%s", url, header, url, EXAMPLES.get(task, "models"))

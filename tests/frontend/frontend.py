@@ -5,8 +5,6 @@ import json
 import os
 import re
 import subprocess
-import urllib.error
-import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,10 +12,10 @@ import openai
 import psutil
 import yaml
 
-from enginebay.services.localai.backends_dir import BackendsDir
 from enginebay.services.localai.client import free_address, spawned
+from enginebay.services.localai.registration.backends_dir import BackendsDir
 from tests.checkpoints import fetch
-from tests.harness import ROOT, RUN_SH, is_running, wait_until
+from tests.harness import ROOT, RUN_SH, call_http, is_running, read_url, wait_until
 
 LOCALAI_BIN = os.environ.get("LOCALAI_BIN") and os.path.abspath(os.environ["LOCALAI_BIN"])
 
@@ -43,7 +41,6 @@ SETTINGS = {
     "LOCALAI_LOG_LEVEL": "debug",  # Backends' output shows only at this level.
     "HF_HUB_OFFLINE": "1",
 }
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Site:
@@ -137,22 +134,19 @@ class LocalAI:
 
     def is_ready(self):
         assert self.process.poll() is None, self.log[-4000:]
-        with contextlib.suppress(OSError), OPENER.open(f"{self.url}/readyz"):
-            return True
-        return False
+        return read_url(f"{self.url}/readyz") is not None
+
+    def capabilities(self):
+        models = call_http("GET", f"{self.url}/v1/models/capabilities").json()["data"]
+        return {model["id"]: set(model["capabilities"] or ()) for model in models}
 
     def backend_processes(self):
         return list(filter(is_running, psutil.Process(self.process.pid).children(recursive=True)))
 
     def post_text(self, route, **body):
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
-        try:
-            with OPENER.open(request) as response:
-                return response.read().decode()
-        except urllib.error.HTTPError as error:
-            error.add_note(error.read().decode())
-            raise
+        response = call_http("POST", self.url + route, json=body)
+        assert response.status == 200, response.data.decode()
+        return response.data.decode()
 
     def post(self, route, **body):
         return json.loads(self.post_text(route, **body))

@@ -3,8 +3,8 @@
 import openai
 import pytest
 
-from enginebay.services.localai.backend_names import own_name
-from enginebay.services.localai.backends_dir import BackendsDir
+from enginebay.services.localai.registration.backends_dir import BackendsDir
+from enginebay.services.localai.registration.names import own_name
 from tests.checkpoints import FLAN_T5
 from tests.frontend.routes import ROUTES
 from tests.harness import ROOT, RUN_SH, wait_until_gone

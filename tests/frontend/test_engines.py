@@ -2,9 +2,9 @@
 
 import pytest
 
-from enginebay.services.cli.installs import find_installs
-from enginebay.services.localai.backend_names import STOCK_ENGINES
-from tests.checkpoints import SMOLLM
+from enginebay.services.localai.registration.installs import find_installs
+from enginebay.services.localai.registration.names import STOCK_ENGINES
+from tests.checkpoints import SMOLLM, reference_tokenizer
 from tests.harness import wait_until_gone
 
 QUESTION = "Name three colours."
@@ -29,10 +29,10 @@ def localai(site):
 @pytest.fixture(scope="module")
 def reference(site):
     """What transformers' own `generate` answers, and the length of its prompt."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM
 
     folder = site.models / site.link(SMOLLM)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = reference_tokenizer(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     messages = [{"role": "user", "content": QUESTION}]
     inputs = tokenizer.apply_chat_template(

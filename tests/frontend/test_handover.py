@@ -7,7 +7,6 @@ import io
 import json
 import os
 import shutil
-import urllib.error
 import wave
 import zlib
 
@@ -73,9 +72,8 @@ def test_chat_runs_here_speech_runs_on_the_stock_backend_and_undo_restores_it(si
         assert turn.usage[1] == 7  # The stock backend counts no tokens.
 
         # This is no OpenVINO model, and these are the stock backend's words for a failed load.
-        with pytest.raises(urllib.error.HTTPError) as caught:
+        with pytest.raises(AssertionError, match="Unexpected err="):
             localai.post("/v1/completions", model="openvino", prompt="Hi")
-        assert "Unexpected err=" in caught.value.__notes__[0]
 
         audio = localai.openai.audio.speech.create(model="speech", input="Hello", voice="").content
         with wave.open(io.BytesIO(audio)) as sound:

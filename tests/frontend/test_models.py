@@ -9,8 +9,17 @@ import re
 import pytest
 from PIL import Image
 
-from enginebay.services.localai.backend_names import own_name
-from tests.checkpoints import CROSS_ENCODER, GRANITE, MINILM, NER, SMOLLM, SMOLVLM, fetch
+from enginebay.services.localai.registration.names import own_name
+from tests.checkpoints import (
+    CROSS_ENCODER,
+    GRANITE,
+    MINILM,
+    NER,
+    SMOLLM,
+    SMOLVLM,
+    fetch,
+    reference_tokenizer,
+)
 from tests.frontend.routes import ROUTES, TOOL_ROUTES
 from tests.harness import CLOCK, WEATHER, wait_until, wait_until_gone
 
@@ -40,9 +49,7 @@ def localai(site, engine):
 
 @pytest.fixture(scope="module")
 def tokenizer(site):
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(fetch(SMOLLM))
+    return reference_tokenizer(fetch(SMOLLM))
 
 
 def count_prompt(tokenizer, text):

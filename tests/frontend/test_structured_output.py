@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from enginebay.services.localai.backend_names import own_name
+from enginebay.services.localai.registration.names import own_name
 from tests.checkpoints import GRANITE
 from tests.frontend.routes import anthropic, ollama, responses
 from tests.harness import tool

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from enginebay.services.localai.backend_names import own_name
+from enginebay.services.localai.registration.names import own_name
 from tests.checkpoints import GRANITE, MINILM, NER, fetch
 
 RUNS = {

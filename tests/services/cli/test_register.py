@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from enginebay.services.cli import installs
 from enginebay.services.cli import register as command
+from enginebay.services.localai.registration import installs
 from tests.harness import RUN_SH
 
 OURS = ["enginebay", "enginebay-vllm"]
@@ -29,9 +29,10 @@ def make_root(root):
     """The real run.sh, beside two environments whose `enginebay` prints what it was given."""
     for engine in ("transformers", "vllm"):
         environment = root / ".venvs" / engine
-        about = environment / f"lib/python3/site-packages/{engine}-1.0.dist-info"
-        about.mkdir(parents=True)
-        (about / "METADATA").write_text(f"Name: {engine}\nVersion: 1.0\n")
+        for package in (engine, "torch"):
+            about = environment / f"lib/python3/site-packages/{package}-1.0.dist-info"
+            about.mkdir(parents=True)
+            (about / "METADATA").write_text(f"Name: {package}\nVersion: 1.0\n")
         program = environment / "bin" / "enginebay"
         program.parent.mkdir()
         program.write_text('#!/bin/sh\nprintf "%s|" "$ENGINEBAY_ENGINE" "$@"\n')
@@ -221,12 +222,43 @@ def test_a_run_killed_at_any_step_can_be_undone(backends, monkeypatch, interrupt
     assert limit > 10
 
 
-def test_undo_restores_over_the_empty_folder_of_a_killed_older_release(backends):
+def test_a_plain_register_brings_the_stock_names_to_a_moved_checkout(backends, use_root, tmp_path):
     add_stock(backends)
     before = contents(backends)
+    command.register(backends, replace_stock=True, replace_llama_cpp=True)
+    shutil.rmtree(installs.find_root())
+    use_root(tmp_path / "moved")
+    command.register(backends)
+    started = [spawn(backends, name) for name in ("transformers", "vllm", "llama-cpp")]
+    assert started == ["transformers|", "vllm|", "transformers|"]
+    command.register(backends, undo=True)
+    assert contents(backends) == before
+
+
+def test_an_entry_that_cannot_follow_the_checkout_fails_it(backends, use_root, tmp_path, capsys):
     command.register(backends, replace_stock=True)
-    for path in (backends / "vllm").iterdir():
-        path.unlink()
+    shutil.rmtree(installs.find_root())
+    use_root(tmp_path / "moved")
+    shutil.rmtree(tmp_path / "moved/.venvs/vllm")
+    assert "cannot start enginebay-vllm or vllm" in refusal(capsys, backends)
+
+
+def test_taking_llama_cpp_keeps_its_builds_and_its_rpc_server(backends):
+    meta = {"name": "llama-cpp", "meta_backend_for": "cpu-llama-cpp"}
+    builds = {name: {"alias": "llama-cpp"} for name in ("cpu-llama-cpp", "vulkan-llama-cpp")}
+    add_stock(backends, {"llama-cpp": meta, **builds, "cpu-ik-llama-cpp": {}, **STOCK})
+    (backends / "cpu-llama-cpp/llama-cpp-rpc-server").write_text("rpc")
+    before = contents(backends)
+    command.register(backends, replace_stock=True)
+    assert (backends / "llama-cpp/run.sh").read_text() == "stock llama-cpp"
+    command.register(backends, undo=True)
+    for _ in range(2):
+        command.register(backends, replace_llama_cpp=True)
+        assert spawn(backends, "llama-cpp") == "transformers|"
+        assert (backends / "llama-cpp/llama-cpp-rpc-server").read_text() == "rpc"
+        for name in (*builds, "cpu-ik-llama-cpp", "vllm"):
+            assert (backends / name / "run.sh").read_text() == f"stock {name}"
+        assert not any((backends / name / "metadata.json").exists() for name in builds)
     command.register(backends, undo=True)
     assert contents(backends) == before
 

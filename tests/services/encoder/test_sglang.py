@@ -9,16 +9,14 @@ import itertools
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from urllib.request import Request
 
 import pytest
 import torch
 import transformers as hf
 
 from enginebay.services.localai.client import free_address
-from tests.harness import raw, run_server, wait_until
+from tests.harness import call_http, raw, run_server, wait_until
 from tests.services.encoder.support import build_checkpoint, data_uri, picture
-from tests.services.router.support import NO_PROXY
 
 pytestmark = pytest.mark.engines
 
@@ -37,9 +35,9 @@ class Prefill:
         """Change encoders through SGLang's own registry, which saves a start."""
         changes = [("DELETE", "unregister", each) for each in self._encoders]
         for method, verb, encoder in [*changes, *(("POST", "register", e) for e in encoders)]:
-            body = json.dumps({"url": f"grpc://{encoder.address}"}).encode()
+            body = {"url": f"grpc://{encoder.address}"}
             url = f"http://{self._bootstrap}/{verb}_encoder_url"
-            NO_PROXY.open(Request(url, body, {"content-type": "application/json"}, method=method))
+            assert call_http(method, url, json=body).status == 200
         self._encoders = encoders
 
     def compare(self, num_images):

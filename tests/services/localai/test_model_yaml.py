@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from enginebay.common.config.schema import LoraAdapter, ModelSpec
 from enginebay.common.errors import LoadError
-from enginebay.services.localai.model_yaml import read_model_yaml
+from enginebay.services.localai.config.model_yaml import read_model_yaml
 
 SAMPLE = """\
 name: café
@@ -112,7 +112,7 @@ def doubling(pair):
 WRONG = {
     "tab-indent": (SAMPLE.replace("  model", "\tmodel"), 4, "tabs"),
     "no-break-space": (SAMPLE.replace("  image", "\xa0\xa0image"), 9, "U+00A0"),
-    "no-break-after-colon": (SAMPLE.replace("size: ", "size:\xa0"), 5, "U+00A0"),
+    "no-break-after-colon": (SAMPLE.replace("size: ", "size:\xa0"), 5, r"\xa0"),
     "curly-quotes": (SAMPLE.replace("org/model", "“org/model”"), 4, "straight quotes"),
     "latin-1": (SAMPLE.encode("latin-1"), 1, "UTF-8"),
     "utf-16-unmarked": (MINIMAL.encode("utf-16-le"), 1, "UTF-8"),
@@ -132,8 +132,14 @@ WRONG = {
     "two-documents": (f"{MINIMAL}---\n{MINIMAL}", 3, "one model"),
     "two-models": (f"- {MINIMAL}- {MINIMAL}", 2, "second model"),
     "alias-loop": (MINIMAL + "engine_args: &a {b: *a}", 2, "holds itself"),
-    "aliases-of-aliases": (MINIMAL + doubling("[*a%d, *a%d]"), 2, "100,000"),
-    "merges-of-merges": (MINIMAL + doubling("{<<: [*a%d, *a%d]}"), 2, "100,000"),
+    "aliases-of-aliases": (MINIMAL + doubling("[*a%d, *a%d]"), 2, "4,000,000"),
+    "merges-of-merges": (MINIMAL + doubling("{<<: [*a%d, *a%d]}"), 2, "4,000,000"),
+    "aliases-of-text": (
+        f"{MINIMAL}engine_args: {{a: &a {'x' * 30_000}, b: [{'*a, ' * 10_000}]}}",
+        2,
+        "4,000,000 bytes",
+    ),
+    "far-too-deep": ("a:\n" + "- " * 100_000, 2, "nested"),
     "too-deep": (MINIMAL + "engine_args: {a: " + "[" * 70 + "]" * 70 + "}", 2, "nested"),
     "prose": ("hello", 1, "mapping"),
 }
@@ -189,11 +195,11 @@ def test_a_backend_name_can_set_the_type(read):
         (MINIMAL + "gpu_layers: 9", "ignoring gpu_layers"),
         (MINIMAL + "gpu_layers: 0", "ignoring gpu_layers"),
         (MINIMAL + "diffusers: {img2img: true}", "ignoring diffusers.img2img"),
-        (MINIMAL + "n_draft: 9", "other backends: n_draft"),
+        (MINIMAL + "n_draft: 9", "n_draft, which is meant for other backends"),
         (MINIMAL + "template: {image: x}", "template.multimodal has replaced it"),
         (MINIMAL + "backend: cuda12-sglang", "pass --engine sglang"),
         (MINIMAL + "backend: enginebay", "pass --engine transformers"),
-        (MINIMAL + "backend: llama-cpp", "no engine has that name"),
+        (MINIMAL + "backend: whisper", "no engine has that name"),
         (MINIMAL + "max_model_length: 9", "did you mean 'max_model_len'"),
         (MINIMAL + "temperature: 0", "did you mean 'parameters.temperature'"),
     ],

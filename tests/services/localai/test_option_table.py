@@ -7,8 +7,8 @@ import pytest
 from enginebay.common.config.options import parse_options
 from enginebay.common.limits import Limits
 from enginebay.services.localai.backend_pb2 import ModelOptions
-from enginebay.services.localai.model_options import read_model_options
-from enginebay.services.localai.option_table import OPTION_TABLE, Met, Setting
+from enginebay.services.localai.config.model_options import read_model_options
+from enginebay.services.localai.config.option_table import OPTION_TABLE, Satisfied, Setting
 
 FIELDS = ModelOptions.DESCRIPTOR.fields_by_name
 # What LocalAI sends for a YAML with only a name, a backend and a model.
@@ -47,7 +47,9 @@ def test_every_field_in_localais_own_proto_has_a_row():
     assert theirs == {name: FIELDS[name].number for name in OPTION_TABLE}
 
 
-@pytest.mark.parametrize("name", [n for n, row in OPTION_TABLE.items() if not isinstance(row, Met)])
+@pytest.mark.parametrize(
+    "name", [n for n, row in OPTION_TABLE.items() if not isinstance(row, Satisfied)]
+)
 def test_a_field_changes_the_model_or_warns_by_name(name, caplog):
     row, plain = OPTION_TABLE[name], read_model_options(ModelOptions(**PLAIN))
     spec = read_model_options(with_field_set(name))

@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -12,11 +13,13 @@ from pathlib import Path
 import pytest
 
 from enginebay.common.errors import LoadError
+from enginebay.services.cli.register import register
 from enginebay.services.localai import backend_pb2 as pb
-from enginebay.services.localai import stock
-from enginebay.services.localai.backends_dir import BACKENDS_VARIABLE, BackendsDir
 from enginebay.services.localai.client import BackendError, free_address, spawned
+from enginebay.services.localai.handover import stock
+from enginebay.services.localai.registration.backends_dir import BackendsDir
 from tests.checkpoints import GRANITE, fetch
+from tests.gguf_files import write_gguf, write_llama
 from tests.harness import RUN_SH, Code, Server, chat, refused, script, wait_until, wait_until_gone
 
 MUSIC = "MusicgenForConditionalGeneration"
@@ -158,10 +161,7 @@ def test_loading_the_same_model_again_keeps_the_process(server):
     assert server.descendants() == processes
 
 
-def test_an_entry_of_release_0_1_0_hands_over_and_undo_restores_every_byte(site):
-    run_sh = site.entry / "run.sh"
-    lines = run_sh.read_text().splitlines(keepends=True)
-    run_sh.write_text("".join(line for line in lines if BACKENDS_VARIABLE not in line))
+def test_unknown_fields_are_passed_on_and_free_ends_open_calls(site):
     # Field 999 is one that a later LocalAI might send.
     options = pb.ModelOptions(Model="m", Quantization="xpu_4bit").SerializeToString()
     options += b"\xb8\x3e\x01"
@@ -175,10 +175,6 @@ def test_an_entry_of_release_0_1_0_hands_over_and_undo_restores_every_byte(site)
         assert (site.events, server.state()) == (["hanging", "freed"], "UNINITIALIZED")
         assert hanging.code() == Code.ABORTED
         wait_until_gone(processes, timeout=0)
-    assert "aside" in (site.stock / "venv/pyvenv.cfg").read_text()
-    site.folder.remove(site.entry)
-    site.folder.restore()
-    assert contents(site.backends) == site.before
 
 
 @pytest.mark.long
@@ -270,3 +266,43 @@ async def test_a_backend_that_never_listens_is_given_up(tmp_path, monkeypatch):
     (tmp_path / "run.sh").write_text("exec sleep 600")  # Not executable, which LocalAI allows.
     with pytest.raises(LoadError, match=r"did not listen within 0\.3 s"):
         await stock.StockBackend.start(tmp_path, pb.ModelOptions(), "", ())
+
+
+# The entry's run.sh as each release wrote it. The rest of the record has never changed.
+HEAD = """#!/bin/sh
+# Written by `enginebay register`; `enginebay register --undo` removes it.
+export PATH=/old/.venvs/transformers/bin:"$PATH"
+"""
+RELEASED = {
+    "f33cbd4": HEAD,
+    "7f9244a": HEAD
+    + 'export ENGINEBAY_BACKENDS_DIR="${ENGINEBAY_BACKENDS_DIR-$(dirname "$0")/..}"\n',
+}
+
+
+@pytest.mark.parametrize("release", RELEASED)
+def test_a_folder_that_a_release_registered_works_and_undoes_byte_for_byte(site, release):
+    assert site.stock == site.backends / ".enginebay/aside/1/cuda12-transformers"
+    for folder in (site.entry, site.backends / ".enginebay"):
+        (folder / "enginebay.json").write_text('{"format": 1}\n')
+    command = shlex.join([RUN_SH, "--engine", "scripted"])
+    (site.entry / "run.sh").write_text(f'{RELEASED[release]}exec {command} "$@"\n')
+    with site.run(cwd=site.entry) as server:
+        server.load_model("music", Type=MUSIC)
+        assert report(server)["cwd"] == str(site.stock)
+    assert "aside" in (site.stock / "venv/pyvenv.cfg").read_text()
+    register(site.backends, undo=True)
+    assert contents(site.backends) == site.before
+
+
+def test_a_gguf_file_that_is_not_served_goes_to_llama_cpp(site):
+    stock = shutil.copytree(site.stock, site.backends / "cpu-llama-cpp")
+    (stock / "metadata.json").write_text(json.dumps({"alias": "llama-cpp"}))
+    site.folder.add("transformers", [RUN_SH], site.path)
+    with site.run() as server:
+        server.load_model("m", ModelFile=str(write_gguf(site.path / "m.bin", "rwkv7")))
+        assert report(server)["cwd"] == str(stock)
+        # Only the engine's process finds that it has no kernels for this one.
+        llama = str(write_llama(site.path / "llama.gguf"))
+        server.load_model("llama", {"cpu_kernels": "off"}, ModelFile=llama)
+        assert b"llama.gguf".hex() in report(server)["options"]

@@ -6,8 +6,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
-from urllib.request import ProxyHandler, build_opener
+from unittest.mock import Mock
 
 import grpc
 import openai
@@ -17,11 +16,10 @@ from enginebay.backends import start_engine
 from enginebay.common.pipeline.codec import Codec
 from enginebay.common.pipeline.model import Model
 from enginebay.services.grpc.rpc import Stub
+from enginebay.services.hosting.host import ModelHost
+from enginebay.services.hosting.loading import read_config
 from enginebay.services.localai.client import CHANNEL_OPTIONS, free_address, spawned
-from enginebay.services.server.loading import read_config
-from tests.harness import wait_until
-
-NO_PROXY = build_opener(ProxyHandler({}))
+from tests.harness import read_url, wait_until
 
 
 def generate_request(token_ids, *, text="", output=None, sampling=None, **fields):
@@ -39,7 +37,7 @@ async def serve_here(spec, add, service):
     config = read_config(spec, "transformers", weights=True)
     model = Model(config, Codec.load(config), await start_engine(config))
     server = grpc.aio.server()
-    add(server, SimpleNamespace(model=model, budget=model.budget))
+    add(server, Mock(ModelHost, model=model, budget=model.budget))
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     try:
@@ -61,11 +59,7 @@ class Gateway:
         )
 
     def get(self, path):
-        try:
-            with NO_PROXY.open(f"http://{self.address}{path}", timeout=5) as response:
-                return response.read()
-        except OSError:
-            return None
+        return read_url(f"http://{self.address}{path}", timeout=5)
 
     def wait_for_workers(self, count):
         def num_healthy():

@@ -44,6 +44,7 @@ def test_without_an_environment_the_last_line_names_the_command(tmp_path):
         (["serve", "--router"], "--model"),
         (["--model", "a", "--engine-args", "{"], "--engine-args is not valid JSON"),
         (["--port", "1"], "--port"),
+        (["--config", "a.yaml", "--config=b.yaml"], "--config is given twice"),
     ],
 )
 def test_a_mistake_is_the_last_line(args, words):

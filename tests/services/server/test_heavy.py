@@ -1,11 +1,11 @@
-"""No request, however heavy, harms another. `python -m tests.heavy` gives the figures."""
+"""No request, however heavy, harms another. `python -m tests.programs.heavy` gives the figures."""
 
 import psutil
 import pytest
 
-from tests import heavy
 from tests.harness import raw, run_server, script
-from tests.heavy import MB
+from tests.programs import heavy
+from tests.programs.heavy import MB
 from tests.tiny_models import build_llava
 
 pytestmark = pytest.mark.long

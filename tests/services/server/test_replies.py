@@ -88,3 +88,9 @@ def test_no_limit_is_no_limit_and_steps_that_wait_are_merged(server):
 def test_stop_strings(ask, stops, expected):
     text = "one two three<|end_of_role|> four"
     assert ask(raw(script(text), StopPrompts=stops)).message == (expected or text)
+
+
+def test_model_metadata_tells_of_thinking_and_tools(server):
+    metadata = server.call("ModelMetadata")
+    assert (metadata.supports_thinking, metadata.tool_format.format_type) == (True, "hermes")
+    assert metadata.rendered_template == ""

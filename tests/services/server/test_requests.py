@@ -19,7 +19,6 @@ def rendered(server, options):
         (chat("Hi", Tools="{"), ["Tools", "JSON"]),
         (chat("Hi", Tools='{"a": 1}'), ["Tools", "array"]),
         (chat("Hi", Tools='[{"function": {}}]'), ["Tools[0]"]),
-        (chat("Hi", Tools='[{"function": {"name": "\\ud800"}}]'), ["Tools"]),
         (chat("Hi", tools=[WEATHER], ToolChoice="sometimes"), ["choice"]),
         (chat("Hi", tools=[WEATHER], ToolChoice='{"type": "tool", "name": "fly"}'), ["fly"]),
         (chat("Hi", ToolChoice='"required"'), ["tool"]),

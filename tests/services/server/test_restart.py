@@ -1,14 +1,22 @@
 """An engine that dies or hangs is restarted in place, on the scripted engine."""
 
 import shutil
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from enginebay.backends.process.supervisor import MAX_RESTARTS
 from enginebay.services.localai.client import free_address
-from tests.harness import Code, raw, refused, run_server, script, wait_until, wait_until_gone
+from tests.harness import (
+    Code,
+    raw,
+    read_url,
+    refused,
+    run_server,
+    script,
+    wait_until,
+    wait_until_gone,
+)
 
 pytestmark = pytest.mark.long
 
@@ -31,7 +39,7 @@ def test_running_requests_fail_and_new_ones_wait(tokenizer_only, fault, words):
         assert [next(watch).status for _ in range(2)] == [Status.NOT_SERVING, Status.SERVING]
         wait_until_gone(children)
         assert "is being restarted (1 of" in server.log
-        metrics = build_opener(ProxyHandler({})).open(f"http://{http}/metrics").read().decode()
+        metrics = read_url(f"http://{http}/metrics").decode()
         assert "enginebay_engine_restarts_total 1.0" in metrics
         assert "enginebay_engine_up 1.0" in metrics
         watch.cancel()
@@ -47,6 +55,18 @@ def test_a_request_that_the_dead_engine_never_read_runs_on_the_next(tokenizer_on
         assert reply.result().message == b"Fine"
 
 
+def test_requests_without_output_survive_even_one_that_kills_every_engine(tokenizer_only):
+    with run_server("--model", tokenizer_only) as server:
+        server.predict(FINE)
+        queued = [
+            server.future("Predict", raw(script("Fine", interval=2), Tokens=1)) for _ in range(2)
+        ]
+        server.wait_for_state("BUSY")
+        with refused(Code.UNAVAILABLE, "status 70"):
+            server.predict(raw(script(fault="crash")))
+        assert [reply.result().message for reply in queued] == [b"Fine"] * 2
+
+
 def test_the_server_exits_once_the_engine_has_died_too_often(tokenizer_only):
     with run_server("--model", tokenizer_only) as server:
         for _ in range(MAX_RESTARTS + 1):
@@ -56,14 +76,14 @@ def test_the_server_exits_once_the_engine_has_died_too_often(tokenizer_only):
         assert "status 70; 5 restarts did not help" in server.log.splitlines()[-1]
 
 
-def test_waiting_requests_fail_if_the_model_no_longer_loads(tokenizer_only, tmp_path):
+def test_the_server_exits_if_changed_files_no_longer_load(tokenizer_only, tmp_path):
     folder = shutil.copytree(tokenizer_only, tmp_path / "model")
     with run_server("--model", str(folder)) as server:
         (folder / "tokenizer.json").unlink()
-        server.engine_process().kill()
-        with refused(Code.UNAVAILABLE, "restarts did not help"):
+        with refused(Code.UNAVAILABLE, "tokenizer.json changed"):
             server.predict(FINE)
         assert server.process.wait(30) == 1
+        assert "no longer load" in server.log.splitlines()[-1]
 
 
 def test_free_ends_a_restart_and_the_requests_that_wait_for_it(tokenizer_only):

@@ -1,11 +1,13 @@
 """Output that breaks a rule which no grammar enforces is reported, on every protocol."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import heavy
+from enginebay.services.http.shared.wire import KEEP_ALIVE_SECONDS
 from tests.harness import Code, chat, raw, refused, script, tool
+from tests.programs import heavy
 
 pytestmark = pytest.mark.long
 
@@ -71,7 +73,9 @@ def test_the_response_formats_gbnf_is_told_from_a_call_grammar(target):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_over_http(target, stream):
-    messages = [{"role": "user", "content": script('{"tags": [1, 1]}')}]
+    """In a stream, a keep-alive has sent the status before the output comes."""
+    prompt = script('{"tags": [1, 1]}', delay=2 * KEEP_ALIVE_SECONDS if stream else 0)
+    messages = [{"role": "user", "content": prompt}]
     format = {"type": "json_schema", "schema": TAGS}
     chat_format = {"type": "json_schema", "json_schema": {"name": "t", "schema": TAGS}}
     bodies = {
@@ -83,7 +87,15 @@ def test_over_http(target, stream):
             "output_config": {"format": format},
         },
     }
-    for path, body in bodies.items():
-        status, reply = target.post(path, body | {"stream": stream})
-        assert b"breaks the schema's uniqueItems" in reply, path
-        assert status == 400 or (stream and status == 200)
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        replies = pool.map(
+            lambda path: target.post(path, bodies[path] | {"stream": stream}), bodies
+        )
+    for path, (status, reply) in zip(bodies, replies, strict=True):
+        assert status == (200 if stream else 400), path
+        last = reply.splitlines()[-2].removeprefix(b"data: ") if stream else reply
+        failure = json.loads(last)
+        assert (
+            "breaks the schema's uniqueItems"
+            in failure.get("response", failure)["error"]["message"]
+        )

@@ -1,7 +1,5 @@
 import logging
-import ssl
 import subprocess
-import urllib.request
 
 import grpc
 import pytest
@@ -15,7 +13,7 @@ from enginebay.common.logs import TextFormatter
 from enginebay.services.grpc.rpc import Stub
 from enginebay.services.localai import backend_pb2 as pb
 from enginebay.services.localai.client import SERVICE, BackendError, free_address, spawned
-from tests.harness import RUN_SH, Code, refused, run_server
+from tests.harness import RUN_SH, Code, call_http, refused, run_server
 
 
 def reflected_methods(server):
@@ -97,9 +95,7 @@ def test_tls_covers_grpc_and_http(tokenizer_only, tmp_path):
         assert Stub(secure, SERVICE).LoadModel(options, wait_for_ready=True, timeout=60).success
         with refused(Code.UNAVAILABLE):
             Stub(plain, SERVICE).Health(pb.HealthMessage())
-        trust = ssl.create_default_context(cafile=certificate)
-        with urllib.request.urlopen(f"https://{http}/health", context=trust) as response:
-            assert response.status == 200
+        assert call_http("GET", f"https://{http}/health", ca_certs=certificate).status == 200
 
 
 def test_a_callers_text_cannot_forge_a_log_line():

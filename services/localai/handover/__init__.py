@@ -1,0 +1,1 @@
+"""Passes a model that Enginebay does not serve to one of LocalAI's stock backends."""

@@ -1,0 +1,1 @@
+"""Adds Enginebay to LocalAI's backends folder, and takes it out again."""

@@ -1,0 +1,1 @@
+"""Answers the calls of LocalAI's `Backend` service."""
