@@ -14,7 +14,7 @@ usage: ./install.sh [ENGINE] [--python PATH] [--dev] [--variant VARIANT]
   --python PATH  use the environment of this interpreter, which has the engine already
   --dev          add the tools for tests and linting
   --variant V    for \`make package\`: make .venvs/ENGINE-V/ for that hardware instead of this
-                 machine's; one of: cpu cuda12 cuda13 rocm
+                 machine's; one of: cpu cuda12 cuda13 rocm, or gguf for a CPU with no torch
 
 torch's build is chosen by the hardware. UV_TORCH_BACKEND (cpu, cu126, rocm7.2, ...) overrules that.
 USAGE
@@ -78,9 +78,14 @@ install_engine() {
     trap 'rm -rf "$environment"' EXIT
     uv venv --quiet --clear --python "$wanted" "$environment"
   fi
-  [[ $engine == transformers && $(uname) == Linux ]] && install_torch "$hardware"
+  local pins=--requirement
+  if [[ $variant == gguf ]]; then
+    pins=--constraint # Only what Enginebay itself needs, but at the tested versions.
+  elif [[ $engine == transformers && $(uname) == Linux ]]; then
+    install_torch "$hardware"
+  fi
   say "Installing Enginebay and $engine"
-  install --python "$environment" -r "$requirements" --editable . \
+  install --python "$environment" "$pins" "$requirements" --editable . \
     ${uv_flags[@]+"${uv_flags[@]}"} ${extras[@]+"${extras[@]}"}
   trap - EXIT
 }

@@ -11,6 +11,7 @@ done
 root=$(CDPATH='' cd -P "$(dirname "$self")" && pwd)
 
 engine=${ENGINEBAY_ENGINE:-transformers}
+[[ -f $root/.venvs/default ]] && engine=$(<"$root/.venvs/default")  # A package has one engine.
 args=()
 while (($#)); do
   case $1 in

@@ -27,6 +27,11 @@
 - <<: *transformers
   name: rocm-enginebay
   uri: oci://${REPOSITORY}:${VERSION}-rocm-enginebay
+- <<: *transformers
+  name: gguf-enginebay
+  description: Enginebay without torch, for GGUF text and embedding models on a CPU.
+  tags: [text-to-text, embeddings, rerank]
+  uri: oci://${REPOSITORY}:${VERSION}-gguf-enginebay
 
 - &vllm
   <<: *transformers

@@ -4,7 +4,7 @@
 set -eu
 
 # On a GPU, Triton and the engines compile their kernels when they first need them.
-[ "$1" = cpu ] && compilers='' || compilers=g++
+case $1 in cpu | gguf) compilers='' ;; *) compilers=g++ ;; esac
 apt-get update
 apt-get install -y --no-install-recommends ca-certificates curl $compilers
 rm -rf /var/lib/apt/lists/*

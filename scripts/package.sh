@@ -24,13 +24,11 @@ if [[ -z $name ]]; then
   [[ $engine == transformers ]] && name=enginebay
 fi
 [[ $name =~ ^[a-z0-9][a-z0-9_-]*$ ]] || fail "'$name' cannot name a backend; use lower-case letters, digits and hyphens"
-for tool in cc ldd nm readelf strip; do
+for tool in cc ldd readelf strip; do
   command -v $tool >/dev/null || fail "$tool is missing; install a C compiler and binutils (build-essential on Debian)"
 done
 # shellcheck source=scripts/uv.sh
 source scripts/uv.sh
-# shellcheck source=scripts/torch.sh
-source scripts/torch.sh
 
 flags=()
 if [[ -n $variant ]]; then
@@ -41,7 +39,6 @@ else
   environment=.venvs/$engine
   [[ -e $environment/external ]] && fail "$engine is your own build (install.sh --python), which cannot be packaged"
   [[ -x $environment/bin/enginebay ]] || ./install.sh "$engine"
-  [[ $(find_hardware) == none ]] || flags+=(--has-gpu)
 fi
 ensure_uv
 

@@ -4,6 +4,7 @@
 CUDA12_PINS=backends/transformers/cuda12.txt
 
 # Prints cuda13, cuda12, amd or none. CUDA 13 needs a driver of 580 and compute capability 7.5.
+# backends/shared/gpu.py asks the driver too, but it needs the environment that this helps to make.
 find_hardware() {
   local gpus
   gpus=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null) || gpus=''
@@ -22,11 +23,11 @@ assume_hardware() {
     fail "the official $engine is built only for CUDA 13, so its one variant is cuda13"
   unset UV_TORCH_BACKEND
   case $1 in
-    cpu) hardware=none ;;
+    cpu | gguf) hardware=none ;;
     cuda13) hardware=cuda13 ;;
     cuda12) hardware=cuda12 UV_TORCH_BACKEND=cu126 ;;
     rocm) hardware=amd UV_TORCH_BACKEND=rocm7.2 ;;
-    *) fail "there is no variant named '$1'; choose from cpu, cuda12, cuda13 and rocm" ;;
+    *) fail "there is no variant named '$1'; choose from cpu, cuda12, cuda13, rocm and gguf" ;;
   esac
 }
 

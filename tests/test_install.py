@@ -90,6 +90,10 @@ class TestTorchBuild:
         assert f"--torch-backend {backend}" in done.installs[0]
         assert all(f".venvs/transformers-{variant} " in call for call in done.installs)
 
+    def test_the_gguf_variant_takes_no_torch(self, install):
+        (only,) = install("580.1, 9.0", "--variant", "gguf").installs
+        assert "--constraint backends/transformers/requirements.txt" in only
+
     def test_a_variant_that_cannot_be_had_is_refused(self, install):
         for args, cause in (
             (("--variant", "cuda12"), "the cuda12 variant needs it"),

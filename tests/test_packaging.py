@@ -1,11 +1,13 @@
 """Enginebay away from its checkout: as a wheel, from a git URL, and as a packaged folder."""
 
+import filecmp
 import json
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +21,11 @@ from tests.checkpoints import CROSS_ENCODER, MINILM, SMOLLM, SMOLVLM, fetch
 from tests.conformance.conftest import SMALL_IMAGES
 from tests.conformance.test_media import picture
 from tests.frontend.frontend import LOCALAI_BIN, Site
-from tests.harness import ROOT, chat
+from tests.gguf_files import write_llama
+from tests.harness import ROOT, chat, raw
 
 PACKAGES = ("common", "backends", "services")
-SOURCES = (*PACKAGES, "scripts", "run.sh", "Makefile", "pyproject.toml", "setup.py")
+SOURCES = (*PACKAGES, "scripts", "run.sh", "install.sh", "Makefile", "pyproject.toml", "setup.py")
 SOURCES += ("README.md", "LICENSE")
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 
@@ -65,7 +68,7 @@ def check_serves(command, cwd, avoiding, env=None):
         (front,) = [p for p in psutil.Process().children() if client.address in p.cmdline()]
         processes = [front, *front.children(recursive=True)]
         used = {mapping.path for process in processes for mapping in process.memory_maps()}
-    assert any("kernels/cpu/lib" in path for path in used)
+    assert any("native/lib" in path for path in used)
     assert not [path for path in used if any(Path(path).is_relative_to(a) for a in avoiding)]
 
 
@@ -85,8 +88,8 @@ def test_the_wheel_holds_every_source_file_and_builds_without_a_compiler(
         assert f'extra == "{engine}"' in text
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.packaging
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_serves_and_registers(checkout, tmp_path, source):
     if source == "wheel":
         url = build_wheel(checkout, tmp_path).as_uri()
@@ -113,7 +116,7 @@ def test_an_installed_package_serves_and_registers(checkout, tmp_path, source):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A LocalAI's folders, with the CPU package installed and its checkout gone."""
+    """A LocalAI's folders, with the package installed and its checkout gone."""
     folder = tmp_path_factory.mktemp("package")
     checkout, site = copy_sources(folder / "checkout"), Site(folder / "it's elsewhere")
     (checkout / ".venvs").symlink_to(ROOT / ".venvs")
@@ -149,14 +152,27 @@ def bare_env(tmp_path):
     return {"PATH": str(tmp_path), "HOME": str(tmp_path)}
 
 
-@pytest.mark.long
+@pytest.mark.packaging
+def test_the_gguf_variant_is_small_and_serves_without_torch(checkout, tmp_path, bare_env):
+    run("make", "package", "VARIANT=gguf", cwd=checkout)
+    package = (checkout / "dist" / "enginebay").rename(tmp_path / "package")
+    shutil.rmtree(checkout)
+    assert sum(path.lstat().st_size for path in package.rglob("*")) < 500e6
+    assert not list(package.glob(".venvs/*/lib/*/site-packages/torch"))
+    write_llama(model := tmp_path / "model.gguf")
+    with spawn_backend([str(package / "run.sh")], env=bare_env) as client:
+        client.load(pb.ModelOptions(Model=str(model)))
+        assert client.call("Predict", raw("Hi", Tokens=5, IgnoreEOS=True)).tokens == 5
+
+
+@pytest.mark.packaging
 class TestPackage:
-    def test_the_cpu_variant_is_small(self, package):
-        if (package / ".venvs/transformers/variant").read_text() != "cpu\n":
-            pytest.skip("this machine builds a GPU variant")
-        assert sum(path.lstat().st_size for path in package.rglob("*")) < 1.5e9
-        names = {path.name for path in package.glob(".venvs/*/lib/*/site-packages/*")}
-        assert "torch" in names and not names & {"nvidia", "triton", "pytest"}
+    def test_it_has_torch_unchanged_and_no_development_tools(self, package):
+        (libraries,) = package.glob(".venvs/*/lib/*/site-packages")
+        assert not (libraries / "pytest").exists()
+        files = [f for f in metadata.files("torch") if f.parts[0] == "torch" and f.suffix != ".pyc"]
+        assert len(files) > 1000
+        assert [f for f in files if not filecmp.cmp(f.locate(), libraries / f)] == []
 
     def test_it_serves_with_nothing_of_the_builders(self, package, bare_env):
         builders = [ROOT, Path(sys.executable).resolve(), Path(os.__file__).parent]
@@ -188,7 +204,6 @@ class TestPackage:
         client = load(SMOLLM, Options=["cpu_kernels:off"])
         assert client.call("Predict", chat(QUESTION, Tokens=7)).message.decode() == ANSWER
 
-    @pytest.mark.slow
     def test_it_sees(self, load):
         client = load(SMOLVLM, EngineArgs=json.dumps({"mm_processor_kwargs": SMALL_IMAGES}))
         question = chat(
@@ -196,7 +211,6 @@ class TestPackage:
         )
         assert b"red" in client.call("Predict", question).message.lower()
 
-    @pytest.mark.slow
     def test_it_embeds(self, load):
         client = load(MINILM)
         cat, kitten, tax = (
@@ -205,7 +219,6 @@ class TestPackage:
         )
         assert cat @ kitten > 0.7 > 0.3 > cat @ tax
 
-    @pytest.mark.slow
     def test_it_reranks(self, load):
         request = pb.RerankRequest(query=QUESTION, documents=["Cats purr.", ANSWER])
         assert [each.index for each in load(CROSS_ENCODER).call("Rerank", request).results] == [

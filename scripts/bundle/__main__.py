@@ -9,13 +9,12 @@ import warnings
 from pathlib import Path
 from py_compile import PycInvalidationMode
 
-from . import BundleError, check, distributions, interpreter, no_gpu
+from . import BundleError, check, distributions, interpreter
 from .variants import VARIANTS, choose_variant, find_torch_build
 
 log = logging.getLogger("package")
 
 ROOT = Path(__file__).resolve().parents[2]
-DEFAULT_ENGINE = "engine=${ENGINEBAY_ENGINE:-transformers}"
 LAUNCHER = """#!/bin/sh
 prefix=$(CDPATH='' cd -P "$(dirname "$0")/.." && pwd)
 export PYTHONNOUSERSITE=1
@@ -26,12 +25,9 @@ exec "$prefix/bin/python" -P -m enginebay.services.cli "$@"
 
 def bundle(engine: str, variant: str, wheel: Path, draft: Path) -> None:
     prefix = draft / ".venvs" / engine
-    is_cpu_only = engine == "transformers" and variant == "cpu"
     log.info("Copying Python and the libraries, for the %s variant", variant)
     site_packages = interpreter.copy(prefix)
-    distributions.copy(prefix, site_packages, engine, wheel, without_gpu=is_cpu_only)
-    if is_cpu_only:
-        no_gpu.remove_gpu_code(site_packages)
+    distributions.copy(prefix, site_packages, engine, variant, wheel)
     interpreter.relocate(prefix)
     _add_own_files(draft, engine, variant)
     log.info("Compiling bytecode")
@@ -39,25 +35,19 @@ def bundle(engine: str, variant: str, wheel: Path, draft: Path) -> None:
 
     log.info("Checking the result")
     check.check_paths(draft, site_packages)
-    if is_cpu_only:
-        check.check_libraries(draft)
-    check.check_runs(prefix, engine)
+    if variant == "gguf":
+        check.check_stands_alone(draft)
+    check.check_runs(prefix, runs_torch=engine == "transformers" and variant != "gguf")
 
 
 def _add_own_files(draft: Path, engine: str, variant: str) -> None:
     prefix = draft / ".venvs" / engine
-    before, found, after = (ROOT / "run.sh").read_text().partition(DEFAULT_ENGINE)
-    if not found:
-        raise BundleError(f"run.sh no longer has the line {DEFAULT_ENGINE}; update {__file__}")
-    programs = {
-        draft / "run.sh": f"{before}engine={engine}{after}",
-        prefix / "bin" / "enginebay": LAUNCHER,
-    }
-    for path, text in programs.items():
-        path.write_text(text)
-        path.chmod(0o755)
+    (prefix / "bin" / "enginebay").write_text(LAUNCHER)
+    (prefix / "bin" / "enginebay").chmod(0o755)
     (prefix / "variant").write_text(f"{variant}\n")
-    shutil.copy(ROOT / "LICENSE", draft)
+    (draft / ".venvs" / "default").write_text(f"{engine}\n")
+    for name in ("run.sh", "LICENSE"):
+        shutil.copy(ROOT / name, draft)
     for name in ("enginebay.env", "test-build"):
         if (path := Path(sys.prefix, name)).exists():
             shutil.copy(path, prefix)
@@ -84,7 +74,6 @@ def main() -> None:
     parser.add_argument("wheel", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--variant", choices=VARIANTS)
-    parser.add_argument("--has-gpu", action="store_true", help="this machine has a GPU")
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="==> %(message)s")
 
@@ -92,7 +81,7 @@ def main() -> None:
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        variant = choose_variant(args.engine, args.variant, find_torch_build(), args.has_gpu)
+        variant = choose_variant(args.variant, find_torch_build())
         bundle(args.engine, variant, args.wheel, draft)
         log.info("Built %s: %s, %s", folder, variant, check.describe(draft))
         shutil.rmtree(folder, ignore_errors=True)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from . import BundleError, elf
 from .interpreter import private_prefixes
-from .no_gpu import GPU_LIBRARY, STAND_IN
 
 log = logging.getLogger("package")
 
@@ -47,34 +46,27 @@ def check_paths(package: Path, site_packages: Path) -> None:
             raise BundleError(f"{name} holds the builder's path {os.fsdecode(found)}")
 
 
-def check_libraries(package: Path) -> None:
-    """The CPU variant has no GPU library, and needs none but those that every Linux has."""
+def check_stands_alone(package: Path) -> None:
+    """With no torch to fall back on, it needs its kernels, and only libraries that Linux has."""
     binaries = elf.find_binaries(package)
     carried = {binary.name for binary in binaries}
-    if found := sorted(filter(GPU_LIBRARY.match, carried)):
-        raise BundleError(f"the cpu variant holds the GPU library {found[0]}")
-    needs = {binary: elf.read_linkage(binary).needed for binary in binaries}
-    linked = {name for names in needs.values() for name in names}
-    for binary, names in needs.items():
-        # Wheels carry strays that nothing loads, such as torch's libgfortran.
-        is_stray = binary.name.startswith("lib") and binary.name not in linked
-        for name in filter(GPU_LIBRARY.match, names) if is_stray else names:
+    for binary in binaries:
+        for name in elf.read_linkage(binary).needed:
             if os.path.basename(name) not in carried and not elf.HOST_LIBRARIES.match(name):
                 raise BundleError(f"{binary.relative_to(package)} needs {name}, which is missing")
+    if not any(binary.match("transformers/native/lib*.so") for binary in binaries):
+        raise BundleError("the CPU kernels did not compile; `make wheel` shows why")
 
 
-def check_runs(prefix: Path, engine: str) -> None:
+def check_runs(prefix: Path, *, runs_torch: bool) -> None:
     """Run it with none of the builder's variables. vLLM and SGLang may need a GPU to import."""
-    code = STAYS_INSIDE + (RUNS_A_MODEL if engine == "transformers" else "")
+    code = STAYS_INSIDE + (RUNS_A_MODEL if runs_torch else "")
     commands = (
         [prefix.parents[1] / "run.sh", "--version"],
         [prefix / "bin" / "python", "-I", "-B", "-c", code, prefix],
     )
     with tempfile.TemporaryDirectory() as home:
         env = {"PATH": os.defpath, "HOME": home, "PYTHONDONTWRITEBYTECODE": "1"}
-        if any(prefix.glob(f"lib/*/site-packages/torch/lib/{STAND_IN}")):
-            # This finds a symbol that the stand-in lacks, even one that this run never calls.
-            env["LD_BIND_NOW"] = "1"
         for command in commands:
             result = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
             if result.returncode:

@@ -18,25 +18,24 @@ from . import BundleError
 
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 PYPROJECT = Path(__file__).resolve().parents[2] / "pyproject.toml"
-GPU_ONLY = re.compile(r"(nvidia|cuda)-.*|triton")
 # A script's line for its interpreter, or the three lines that stand in for it if the path is odd.
 SHEBANG = re.compile(rb"#!/bin/sh\n'''exec' .*\n' '''\n|#!.*python.*\n")
-UNUSED_FOLDERS = re.compile(r".*/__pycache__|(networkx|scipy|sklearn|sympy)/(.*/)?tests|torch/test")
+UNUSED_FOLDERS = re.compile(r".*/__pycache__|(networkx|scipy|sklearn|sympy)/(.*/)?tests")
 LOCAL_FILES = ("_virtualenv.pth", "_virtualenv.py", "direct_url.json", "uv_cache.json")
 
 Requirements = Mapping[str, list[str]]
 """What each installed distribution requires."""
 
 
-def copy(prefix: Path, site_packages: Path, engine: str, wheel: Path, *, without_gpu: bool) -> None:
+def copy(prefix: Path, site_packages: Path, engine: str, variant: str, wheel: Path) -> None:
     """Our wheel takes the place of the editable install, which points at the checkout."""
     found = metadata.distributions(path=[str(SITE_PACKAGES)])
     installed = {str(canonicalize_name(each.name)): each for each in found}
     requirements = {name: each.requires or [] for name, each in installed.items()}
     tools = tomllib.loads(PYPROJECT.read_text())["dependency-groups"]["dev"]
     unwanted = {"enginebay", *find_development_only(requirements, f"enginebay[{engine}]", tools)}
-    if without_gpu:
-        unwanted |= set(filter(GPU_ONLY.fullmatch, installed))
+    if variant == "gguf":
+        unwanted.add("av")  # FFmpeg is a fifth of its size, and video and audio need torch anyway.
     kept = installed.keys() - unwanted
     left_out = _files_of(installed[n] for n in unwanted) - _files_of(installed[n] for n in kept)
 

@@ -56,23 +56,6 @@ def resolve_needed(binary: Path) -> dict[str, Path]:
     return {name: Path(path) for name, path in re.findall(r"(\S+) => (/.*) \(0x", listing)}
 
 
-def read_exports(binary: Path) -> dict[str, bool]:
-    """Each symbol that `binary` defines, and whether it is a function."""
-    rows = _read_symbols(binary, "--defined-only")
-    return {symbol.partition("@")[0]: kind in "TWi" for symbol, kind in rows}
-
-
-def read_imports(binary: Path) -> dict[str, str]:
-    """Each symbol that `binary` leaves to others, and the version that it asks for, if any."""
-    symbols = (symbol.partition("@") for symbol, _ in _read_symbols(binary, "--undefined-only"))
-    return {name: version for name, _, version in symbols}
-
-
-def _read_symbols(binary: Path, selection: str) -> list[list[str]]:
-    listing = run("nm", "--dynamic", "--portability", "--no-sort", selection, binary)
-    return [line.split()[:2] for line in listing.splitlines()]
-
-
 def _is_elf(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) == b"\x7fELF"

@@ -1,4 +1,8 @@
-"""Copies the running Python, and makes the copy independent of where it was installed."""
+"""Copies the running Python, and makes the copy independent of where it was installed.
+
+uv's relocatable Python would be simpler, but it is downloaded from GitHub, where a build must need
+only a package index. It is also not the Python for which an environment's plugins were compiled.
+"""
 
 import os
 import shutil

@@ -1,19 +1,23 @@
-"""The kind of hardware that a package is for, which follows from its build of torch."""
+"""What a package is for, which follows from its build of torch, or from having none."""
 
+import logging
 import runpy
 import sys
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from . import BundleError
 
-VARIANTS = ("cpu", "cuda12", "cuda13", "rocm")
+log = logging.getLogger("package")
+
+VARIANTS = ("cpu", "cuda12", "cuda13", "rocm", "gguf")
 DEFAULT_BUILD = "cuda13"
 """What install.sh falls back on when PyTorch's own index is out of reach."""
 
 
-def find_torch_build() -> str:
-    return read_torch_build(Path(str(metadata.distribution("torch").locate_file("torch"))))
+def find_torch_build() -> str | None:
+    spec = find_spec("torch")
+    return read_torch_build(Path(spec.origin).parent) if spec and spec.origin else None
 
 
 def read_torch_build(torch: Path) -> str:
@@ -26,14 +30,17 @@ def read_torch_build(torch: Path) -> str:
     return "xpu" if version.get("xpu") else "cpu"
 
 
-def choose_variant(engine: str, wanted: str | None, torch_build: str, has_gpu: bool) -> str:
-    """`wanted` if this torch can serve it; with none wanted, what suits the building machine."""
-    can_drop_gpu_code = engine == "transformers" and torch_build == DEFAULT_BUILD
-    if wanted is None:
-        return "cpu" if can_drop_gpu_code and not has_gpu else torch_build
-    if wanted != torch_build and not (wanted == "cpu" and can_drop_gpu_code):
-        raise BundleError(
-            f"the {wanted} variant was asked for, but {sys.prefix} has torch's {torch_build} "
-            "build; delete that folder, and build where PyTorch's index is in reach"
+def choose_variant(wanted: str | None, torch_build: str | None) -> str:
+    """The variant that this environment makes, if it will do where `wanted` was asked for."""
+    variant = torch_build or "gguf"
+    if (wanted, variant) == ("cpu", DEFAULT_BUILD):
+        log.warning(
+            "Warning: torch's CPU build is out of reach, so this packages the default one. It runs "
+            "on a CPU too, but is several gigabytes larger"
         )
-    return wanted
+    elif wanted not in (None, variant):
+        raise BundleError(
+            f"the {wanted} variant was asked for, but {sys.prefix} holds the {variant} one; "
+            "delete that folder, and build where PyTorch's index can be reached"
+        )
+    return variant

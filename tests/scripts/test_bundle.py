@@ -44,23 +44,24 @@ def test_torchs_build_is_read_from_its_version_file(tmp_path, text, build):
 
 
 @pytest.mark.parametrize(
-    ("engine", "wanted", "build", "has_gpu", "variant"),
+    ("wanted", "build", "variant"),
     [
-        ("transformers", None, "cuda13", False, "cpu"),
-        ("transformers", None, "cuda13", True, "cuda13"),
-        ("transformers", None, "rocm", False, "rocm"),
-        ("transformers", "cuda13", "cuda13", False, "cuda13"),
-        ("transformers", "cpu", "cuda13", True, "cpu"),
-        ("vllm", None, "cuda13", False, "cuda13"),
+        (None, "cuda13", "cuda13"),
+        (None, "rocm", "rocm"),
+        ("cpu", "cpu", "cpu"),
+        ("cpu", "cuda13", "cuda13"),
+        ("gguf", None, "gguf"),
     ],
 )
-def test_the_variant(engine, wanted, build, has_gpu, variant):
-    assert choose_variant(engine, wanted, build, has_gpu) == variant
+def test_the_variant_is_that_of_the_torch_inside(wanted, build, variant, caplog):
+    assert choose_variant(wanted, build) == variant
+    assert ("larger" in caplog.text) == (wanted not in (None, variant))
 
 
-def test_a_variant_is_never_made_from_another_gpus_torch():
-    with pytest.raises(BundleError, match="cuda13 build"):
-        choose_variant("transformers", "cuda12", "cuda13", False)
+@pytest.mark.parametrize("wanted", ["cuda12", "gguf"])
+def test_a_variant_is_never_made_from_another_gpus_torch(wanted):
+    with pytest.raises(BundleError, match="holds the cuda13 one"):
+        choose_variant(wanted, "cuda13")
 
 
 def test_the_builders_path_is_found_in_a_binary_file(tmp_path):
@@ -72,20 +73,15 @@ def test_the_builders_path_is_found_in_a_binary_file(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
-@pytest.mark.parametrize(
-    ("name", "is_carried", "complaint"),
-    [
-        ("libcublas.so.13", True, "holds the GPU library"),
-        ("libcublas.so.13", False, "needs libcublas"),
-        ("libother.so.1", False, "needs libother"),
-    ],
-)
-def test_a_gpu_library_or_a_missing_one_fails_the_check(tmp_path, name, is_carried, complaint):
+def test_a_package_without_torch_needs_its_libraries_and_its_kernels(tmp_path):
     (source := tmp_path / "a.c").write_text("int a;")
+    (native := tmp_path / "transformers" / "native").mkdir(parents=True)
     compile = ("cc", "-shared", "-Wl,--no-as-needed", source)
-    elf.run(*compile, f"-Wl,-soname,{name}", "-o", tmp_path / name)
-    elf.run(*compile, tmp_path / name, "-o", tmp_path / "module.abi3.so")
-    if not is_carried:
-        (tmp_path / name).unlink()
-    with pytest.raises(BundleError, match=complaint):
-        check.check_libraries(tmp_path)
+    elf.run(*compile, "-Wl,-soname,libother.so.1", "-o", other := tmp_path / "libother.so.1")
+    with pytest.raises(BundleError, match="kernels did not compile"):
+        check.check_stands_alone(tmp_path)
+    elf.run(*compile, other, "-o", native / "libavx2.so")
+    check.check_stands_alone(tmp_path)
+    other.unlink()
+    with pytest.raises(BundleError, match="needs libother"):
+        check.check_stands_alone(tmp_path)

@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 import yaml
 
-from enginebay.services.localai.backend_names import own_name
+from enginebay.services.localai.registration.names import own_name
 from scripts.bundle.variants import VARIANTS
 from scripts.gallery import render_index
 from scripts.image import write_image
