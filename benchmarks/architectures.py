@@ -83,13 +83,17 @@ async def _measure(folder: str, num_rounds: int) -> list[str]:
     # A random model repeats itself, which would flatter speculation.
     arguments = {"device": "cpu", "dtype": "float32", "num_speculative_tokens": 0}
     async with running_engine(folder, **arguments) as engine:
-        runner = engine.stepper.runner
         await tokens_per_second(engine, 2, 2)
         rounds = [
             [await tokens_per_second(engine, count, NUM_TOKENS) for count in (1, NUM_STREAMS)]
             for _ in range(num_rounds)
         ]
     alone, together = map(statistics.median, zip(*rounds, strict=True))
-    path = type(runner).__name__.removesuffix("Runner").lower()
-    size = f"{runner.weight_bytes / 1e6:.0f}"
-    return [size, path, f"{alone:,.0f}", f"{together:,.0f}", f"{together / alone:.1f}"]
+    size = f"{engine.info.memory['weights'] / 1e6:.0f}"
+    return [
+        size,
+        engine.info.runtime or "",
+        f"{alone:,.0f}",
+        f"{together:,.0f}",
+        f"{together / alone:.1f}",
+    ]

@@ -4,6 +4,7 @@ import contextlib
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 from rich.console import Console
@@ -12,7 +13,7 @@ from rich.table import Table
 from enginebay.services.bench.summary import Summary
 from enginebay.services.bench.workload import Job
 
-console = Console(width=120)
+console = Console(width=150)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,8 @@ class Side:
     pid: int
     run: Callable[[list[Job], int], Summary]
     """Takes the jobs, and how many of them may be open at once."""
+    load_seconds: float | None = None
+    """What a peer's load took by its own clock, which leaves out the start of Python."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,17 @@ class Load:
     concurrency: int
 
 
+@dataclass(frozen=True, slots=True)
+class Choices:
+    """What the command line chose, for the comparisons on a CPU."""
+
+    models: Sequence[str] = ("smollm2-135m",)
+    bits: Sequence[int] = (16, 8, 4)
+    formats: Sequence[str] = ("gguf", "safetensors")
+    streams: Sequence[int] = (1, 16)
+    other: Path | None = None
+
+
 Results = dict[str, list[Summary]]
 """Each side's rounds. The first side is the one that ratios refer to."""
 
@@ -36,9 +50,9 @@ Results = dict[str, list[Summary]]
 class Bench(contextlib.ExitStack):
     """Holds started sides. Only the one being measured runs; the others are suspended."""
 
-    def __init__(self, rounds: int) -> None:
+    def __init__(self, rounds: int, choices: Choices | None = None) -> None:
         super().__init__()
-        self.rounds = rounds
+        self.rounds, self.choices = rounds, choices or Choices()
         self.sides: dict[str, Side] = {}
 
     def add(self, name: str, starting: contextlib.AbstractContextManager[Side]) -> None:
@@ -72,6 +86,12 @@ def median(rounds: Sequence[Summary], figure: Callable[[Summary], float]) -> flo
     return statistics.median(map(figure, rounds))
 
 
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    """The median, and then the range."""
+    median, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
+    return f"{median} ({low}-{high})"
+
+
 def tokens_per_second(summary: Summary) -> float:
     return summary.tokens_per_second
 
@@ -85,18 +105,17 @@ def next_token_ms(summary: Summary) -> float:
 
 
 def report(title: str, results: Mapping[str, Sequence[Summary]]) -> None:
-    columns = "Tokens/s", "Range", "Ratio", "First, ms", "Next, ms", "CPU µs a token", "Tokens"
+    columns = "Tokens/s", "Ratio", "First, ms", "Next, ms", "CPU µs a token", "Tokens"
     table = Table("", *columns, title=title)
     base = median(next(iter(results.values())), tokens_per_second)
     for name, rounds in results.items():
         speeds = [summary.tokens_per_second for summary in rounds]
         table.add_row(
             name,
-            f"{statistics.median(speeds):,.1f}",
-            f"{min(speeds):,.1f}-{max(speeds):,.1f}",
+            spread(speeds),
             f"{statistics.median(speeds) / base:.2f}",
-            f"{median(rounds, first_token_ms):,.1f}",
-            f"{median(rounds, next_token_ms):,.1f}",
+            spread([first_token_ms(summary) for summary in rounds], 0),
+            spread([next_token_ms(summary) for summary in rounds]),
             f"{median(rounds, lambda summary: summary.cpu_us_per_token or 0):,.0f}",
             f"{rounds[0].num_prompt_tokens} + {rounds[0].num_tokens}",
         )

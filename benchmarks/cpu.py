@@ -10,23 +10,22 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from enginebay.common.config.hub import locate
 from enginebay.services.bench.workload import Workload
 
-from . import peers, sides
-from .compare import Bench, Load, console, median, tokens_per_second
+from . import models, peers, sides
+from .compare import Bench, Load, Side, console, median, tokens_per_second
 
-LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-SIDES = {
-    "16 bits": (None, ("F16", "BF16"), "fp16"),
-    "8 bits": ("int8", ("Q8_0",), "int8"),
-    "4 bits": ("int4", ("Q4_0",), None),
-}
-"""Our quantization, llama.cpp's types and OpenVINO's."""
+# Without the instructions, BF16 is only a slower F16.
+HALF = "BF16" if "_bf16" in Path("/proc/cpuinfo").read_text() else "F16"
+GGUF_TYPES = {16: HALF, 8: "Q8_0", 4: "Q4_K_M"}
+QUANTIZATIONS = {16: None, 8: "int8", 4: "int4"}
+OPENVINO_TYPES = {16: "fp16", 8: "int8"}
 NO_REPEATS = 1000.0
 """A repetition penalty. A small model loops on random words, which speculation would exploit."""
 
@@ -39,40 +38,67 @@ def load(num_streams: int, **sizes: int) -> Load:
     )
 
 
-def small(bench: Bench) -> None:
-    """SmolLM2-135M at 16, 8 and 4 bits, against llama.cpp and OpenVINO GenAI."""
-    _against_peers(bench, sides.SMOLLM)
+def speed(bench: Bench) -> None:
+    """Against llama.cpp, on its own GGUF file and on safetensors; and OpenVINO, if it is built."""
+    for model, bits, own in _against_llama_cpp(bench):
+        if peers.OPENVINO_EXPORTER.exists() and bits in OPENVINO_TYPES:
+            own.add(f"OpenVINO {OPENVINO_TYPES[bits]}", peers.openvino(model, OPENVINO_TYPES[bits]))
+        _compare_streams(own, f"{model}, {bits} bits")
 
 
-def large(bench: Bench) -> None:
-    """The same on SmolLM2-1.7B."""
-    _against_peers(bench, LARGE)
+def long_prompt(bench: Bench) -> None:
+    """The first token and the later ones after a prompt of 8,000 tokens, against llama.cpp."""
+    for model, bits, own in _against_llama_cpp(bench):
+        long = load(1, prompt_tokens=8000, output_tokens=24)
+        own.compare(f"{model}, {bits} bits, a long prompt", long)
 
 
-def _against_peers(bench: Bench, model: str) -> None:
-    for title, (quantization, llama_kinds, openvino_kind) in SIDES.items():
-        with Bench(bench.rounds) as own:
-            arguments = {"quantization": quantization, "max_model_len": None}
-            own.add("Enginebay", sides.enginebay("transformers", model=model, **arguments))
-            for kind in llama_kinds:
-                # Without the instructions, BF16 is only a slower F16.
-                if kind != "BF16" or "_bf16" in Path("/proc/cpuinfo").read_text():
-                    own.add(f"llama.cpp {kind}", peers.llama_cpp(model, kind))
-            with_llama = list(own.sides)
-            if openvino_kind:
-                own.add(f"OpenVINO {openvino_kind}", peers.openvino(model, openvino_kind))
-            own.compare(f"{title}, 1 stream", load(1))
-            own.compare(f"{title}, 16 streams", load(16))
-            long_prompt = load(1, prompt_tokens=2000, output_tokens=24)
-            own.compare(f"{title}, a prompt of 2,000 tokens", long_prompt, with_llama)
+def checkout(bench: Bench) -> None:
+    """This checkout against the installed one that --other names, on safetensors."""
+    if bench.choices.other is None:
+        console.print("--other names no checkout, so this is left out")
+        return
+    for model, bits in product(bench.choices.models, bench.choices.bits):
+        with Bench(bench.rounds, bench.choices) as own:
+            own.add("the other checkout", _on_safetensors(model, bits, bench.choices.other))
+            own.add("this checkout", _on_safetensors(model, bits))
+            _compare_streams(own, f"{model}, {bits} bits")
+
+
+def _against_llama_cpp(bench: Bench) -> Iterator[tuple[str, int, Bench]]:
+    for model, bits in product(bench.choices.models, bench.choices.bits):
+        with Bench(bench.rounds, bench.choices) as own:
+            kind = GGUF_TYPES[bits]
+            own.add(f"llama.cpp, {kind}", peers.llama_cpp(model, kind))
+            if "gguf" in bench.choices.formats:
+                own.add("Enginebay, the same file", _by_default(peers.gguf_file(model, kind)))
+            if "safetensors" in bench.choices.formats:
+                own.add("Enginebay, safetensors", _on_safetensors(model, bits))
+            yield model, bits, own
+
+
+def _compare_streams(bench: Bench, title: str) -> None:
+    for count in bench.choices.streams:
+        bench.compare(f"{title}, {count} at once", load(count))
+
+
+def _on_safetensors(
+    model: str, bits: int, root: Path = sides.ROOT
+) -> contextlib.AbstractContextManager[Side]:
+    return _by_default(models.checkpoint(model), quantization=QUANTIZATIONS[bits], root=root)
+
+
+def _by_default(path: Path, **arguments: Any) -> contextlib.AbstractContextManager[Side]:
+    return sides.enginebay("transformers", model=str(path), max_model_len=None, **arguments)
 
 
 def bandwidth(bench: Bench) -> None:
     """One stream's decoding on SmolLM2-1.7B, against only reading its weights."""
-    side = bench.enter_context(sides.enginebay("transformers", model=LARGE))
+    folder = models.checkpoint("smollm2-1.7b")
+    side = bench.enter_context(sides.enginebay("transformers", model=str(folder)))
     jobs = load(1, prompt_tokens=16, output_tokens=16).jobs
     steps, reads = [], []
-    with _reader(locate(LARGE) / "model.safetensors") as read:
+    with _reader(folder / "model.safetensors") as read:
         for number in range(bench.rounds):
             reads.append(statistics.median(read() for _ in range(9)))
             latency = side.run(jobs(str(number)), 1).inter_token

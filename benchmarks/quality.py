@@ -1,90 +1,93 @@
-"""What narrower weights cost in quality, against llama.cpp's rounding of the same weights."""
+"""What narrower weights cost in quality, against llama.cpp on its own files."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import inspect
+import json.encoder
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from pydoc_data.topics import topics
 
-import gguf
 import numpy as np
+from numpy.typing import NDArray
 from rich.table import Table
 
-from enginebay.backends.transformers.kernels.cpu.abi import Format
-from enginebay.backends.transformers.kernels.cpu.decoder import Decoder, Span
-from enginebay.backends.transformers.kernels.cpu.library import Array, Matrix, widen
-from enginebay.backends.transformers.load.arguments import read_arguments
-from enginebay.backends.transformers.load.compiled import load_compiled
+from enginebay.backends.transformers.batch.sequence import Chunk, Sequence
+from enginebay.backends.transformers.loop.arguments import read_arguments
+from enginebay.backends.transformers.runtimes import load_generative
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import ModelSpec
 from enginebay.common.text.tokenizer import Tokenizer
 
-from . import sides
+from . import models, peers, sides
 from .compare import Bench, console
-from .cpu import LARGE
+from .cpu import GGUF_TYPES, QUANTIZATIONS
 
 PASSAGE_TOKENS = 256
+Rows = NDArray[np.float32]
+Passages = list[list[int]]
 
 
 def quality(bench: Bench) -> None:
-    """KL divergence from float32, and perplexity, on Python's own language reference."""
-    _measure(sides.SMOLLM, num_passages=40)
+    """KL divergence from float32, and perplexity, on one passage of each kind for each round."""
+    texts = _texts()
+    for model in bench.choices.models:
+        folder = models.checkpoint(model)
+        tokenizer = Tokenizer.load(str(folder))
+        passages = [
+            p for text in texts.values() for p in _cut(tokenizer.encode(text), bench.rounds)
+        ]
+        exact = [logprobs(rows) for rows in logits(folder, passages, dtype="float32")]
+        table = Table("KL divergence; perplexity", *texts, "All", title=model)
+        for name, outputs in [("float32", exact), *_narrower(bench, model, passages)]:
+            scores = np.array(list(map(_score, exact, map(logprobs, outputs), passages)))
+            means = [*scores.reshape(len(texts), -1, 2).mean(axis=1), scores.mean(axis=0)]
+            table.add_row(name, *(f"{kl:.4f}; {np.exp(loss):.2f}" for kl, loss in means))
+        console.print(table)
 
 
-def quality_large(bench: Bench) -> None:
-    """The same on SmolLM2-1.7B."""
-    _measure(LARGE, num_passages=4)
-
-
-def _measure(model: str, num_passages: int) -> None:
-    tokenizer = Tokenizer.load(resolve(ModelSpec(model=model), "transformers").tokenizer_path)
-    texts = map(tokenizer.encode, sorted(set(topics.values())))
-    passages = [ids[:PASSAGE_TOKENS] for ids in texts if len(ids) >= PASSAGE_TOKENS][:num_passages]
-    exact = _decoder(model, dtype="float32")
-    expected = list(_logprobs(exact, passages))
-    decoders: dict[str, Callable[[], Decoder]] = {
-        "16 bits, the default": lambda: _decoder(model),
-        "int8": lambda: _decoder(model, quantization="int8"),
-        "rounded as Q8_0": lambda: _rounded(exact, "Q8_0"),
-        "int4": lambda: _decoder(model, quantization="int4"),
-        "rounded as Q4_0": lambda: _rounded(exact, "Q4_0"),
-    }
-    table = Table("", "KL divergence", "Perplexity", title=f"{model}, {len(passages)} passages")
-    table.add_row("float32", "", f"{_perplexity(expected, passages):.3f}")
-    for name, make in decoders.items():
-        actual = list(_logprobs(make(), passages))
-        pairs = zip(expected, actual, strict=True)
-        divergence = np.mean([(np.exp(p) * (p - q)).sum(axis=1) for p, q in pairs])
-        table.add_row(name, f"{divergence:.6f}", f"{_perplexity(actual, passages):.3f}")
-    console.print(table)
-
-
-def _decoder(model: str, **engine_args: str) -> Decoder:
-    config = resolve(ModelSpec(model=model, engine_args=engine_args), "transformers")
-    return load_compiled(config, read_arguments(config))[0].decoder
-
-
-def _rounded(exact: Decoder, kind: str) -> Decoder:
-    """llama.cpp's rounding at its best: activations stay exact, and the head has 8 bits."""
-
-    def round_to(kind: str, matrix: Matrix) -> Matrix:
-        scheme = gguf.GGMLQuantizationType[kind]
-        weights = gguf.dequantize(gguf.quantize(widen(matrix.weights), scheme), scheme)
-        return Matrix.of_floats(weights, matrix.bias)
-
-    *layers, (head,) = exact.weights.projections
-    projections = [tuple(round_to(kind, matrix) for matrix in group) for group in layers]
-    weights = replace(exact.weights, projections=[*projections, (round_to("Q8_0", head),)])
-    cache = {"cache_format": Format.F32, "num_blocks": PASSAGE_TOKENS // 16, "block_size": 16}
-    return Decoder(exact.kernels, exact.blueprint, weights, **cache)
-
-
-def _logprobs(decoder: Decoder, passages: list[list[int]]) -> Iterator[Array]:
-    span = Span(0, PASSAGE_TOKENS, PASSAGE_TOKENS, list(range(PASSAGE_TOKENS // 16)))
+def logits(path: Path, passages: Passages, **engine_args: str | None) -> Iterator[Rows]:
+    """Every position's, which only the runner itself gives."""
+    config = resolve(ModelSpec(model=str(path), engine_args=engine_args), "transformers")
+    loaded = load_generative(config, read_arguments(config))
     for token_ids in passages:
-        logits = decoder.step(decoder.embed(token_ids), [span])[:-1]
-        logits -= logits.max(axis=1, keepdims=True)
-        yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        blocks = list(range(-(-len(token_ids) // loaded.capacity.block_size)))
+        sequence = Sequence(token_ids, blocks=blocks, next_state=0)
+        (rows,) = loaded.runner.run([Chunk(sequence, 0, len(token_ids), len(token_ids))])
+        yield loaded.runner.to_numpy(rows)
 
 
-def _perplexity(logprobs: list[Array], passages: list[list[int]]) -> float:
-    pairs = zip(logprobs, passages, strict=True)
-    return float(np.exp(-np.mean([rows[range(len(rows)), ids[1:]] for rows, ids in pairs])))
+def logprobs(rows: Rows) -> Rows:
+    rows = rows - rows.max(axis=1, keepdims=True)
+    return rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
+
+
+def _narrower(bench: Bench, model: str, passages: Passages) -> Iterator[tuple[str, Iterable[Rows]]]:
+    for bits in bench.choices.bits:
+        file, quantization = peers.gguf_file(model, GGUF_TYPES[bits]), QUANTIZATIONS[bits]
+        yield f"llama.cpp, {GGUF_TYPES[bits]}", peers.llama_cpp_logits(file, passages)
+        if "gguf" in bench.choices.formats:
+            yield "Enginebay, the same file", logits(file, passages)
+        if "safetensors" in bench.choices.formats:
+            rows = logits(models.checkpoint(model), passages, quantization=quantization)
+            yield f"Enginebay, {quantization or '16 bits'}", rows
+
+
+def _texts() -> dict[str, str]:
+    """What every checkout has at hand."""
+    return {
+        "Python's reference": "\n".join(sorted(set(topics.values()))),
+        "Code": inspect.getsource(json.encoder),
+        "Licences": Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(),
+        "This manual": (sides.ROOT / "docs" / "configuration.md").read_text(),
+    }
+
+
+def _cut(token_ids: list[int], count: int) -> Passages:
+    starts = np.linspace(0, len(token_ids) - PASSAGE_TOKENS, count).astype(int)
+    return [token_ids[start : start + PASSAGE_TOKENS] for start in starts]
+
+
+def _score(exact: Rows, actual: Rows, token_ids: list[int]) -> tuple[float, float]:
+    """The mean KL divergence, and the mean loss."""
+    divergence = (np.exp(exact) * (exact - actual)).sum(axis=1).mean()
+    return divergence, -actual[range(len(token_ids) - 1), token_ids[1:]].mean()

@@ -65,10 +65,15 @@ def remote(target: str, pid: int) -> Side:
 
 @contextlib.contextmanager
 def backend(
-    engine: str, *flags: str, env: Mapping[str, str] | None = None, model: str = SMOLLM, **args: Any
+    engine: str,
+    *flags: str,
+    env: Mapping[str, str] | None = None,
+    model: str = SMOLLM,
+    root: Path = ROOT,
+    **args: Any,
 ) -> Iterator[tuple[BackendClient, int]]:
     address = free_address()
-    command = [str(ROOT / "run.sh"), "--engine", engine, "--addr", address, "--model", model]
+    command = [str(root / "run.sh"), "--engine", engine, "--addr", address, "--model", model]
     command += ["--engine-args", json.dumps({"max_model_len": CONTEXT} | args), *flags]
     with (
         logged(command, env or os.environ | QUIET) as process,

@@ -2,11 +2,15 @@
 
 usage: serve.py SOCKET_FD llama.cpp|openvino MODEL THREADS
 
-Each line on the socket holds prompts, as ids, and a number of tokens to generate for them all at
-once, greedily. The answer holds the seconds at which each round of tokens was ready.
+It first writes the seconds that the load took. Then each line on the socket holds prompts, as ids,
+and a number of tokens to generate for them all at once, greedily. The answer holds the seconds at
+which each round of tokens was ready.
 """
 
+import functools
+import importlib
 import json
+import math
 import socket
 import sys
 import time
@@ -14,11 +18,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-MAX_TOKENS = 4096
+MAX_TOKENS, PAGE = 16384, 256
 Generate = Callable[[list[list[int]], int], Iterator[None]]
+Prepare = Callable[[int, int], Generate]
+"""Takes the number of streams, and the most tokens in each."""
 
 
-def llama_cpp(path: str, threads: int) -> Callable[[int], Generate]:
+def llama_cpp(path: str, threads: int) -> Prepare:
     import llama_cpp as llama
 
     llama.llama_backend_init()
@@ -26,13 +32,11 @@ def llama_cpp(path: str, threads: int) -> Callable[[int], Generate]:
     vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
     batch = llama.llama_batch_init(MAX_TOKENS, 0, 1)
 
-    def prepare(num_streams: int) -> Generate:
+    def prepare(num_streams: int, length: int) -> Generate:
         settings = llama.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = MAX_TOKENS
-        settings.n_seq_max, settings.n_threads, settings.n_threads_batch = (
-            num_streams,
-            *[threads] * 2,
-        )
+        settings.n_ctx = settings.n_batch = num_streams * length
+        settings.n_seq_max = num_streams
+        settings.n_threads = settings.n_threads_batch = threads
         context = llama.llama_init_from_model(model, settings)
 
         def decode(sequences: list[list[int]], position: int) -> list[list[int]]:
@@ -62,7 +66,7 @@ def llama_cpp(path: str, threads: int) -> Callable[[int], Generate]:
     return prepare
 
 
-def openvino(path: str, threads: int) -> Callable[[int], Generate]:
+def openvino(path: str, threads: int) -> Prepare:
     import openvino as ov
     import openvino_genai as genai
 
@@ -83,19 +87,22 @@ def openvino(path: str, threads: int) -> Callable[[int], Generate]:
                 handles[-1].read()
                 yield
 
-    return lambda _: generate
+    return lambda *_: generate
 
 
 def main(descriptor: str, name: str, path: str, threads: str) -> None:
-    prepare = {"llama.cpp": llama_cpp, "openvino": openvino}[name](path, int(threads))
-    prepared: dict[int, Generate] = {}
+    load = {"llama.cpp": llama_cpp, "openvino": openvino}[name]
+    importlib.import_module("llama_cpp" if load is llama_cpp else "openvino_genai")
+    started = time.perf_counter()
+    prepare = functools.cache(load(path, int(threads)))
+    prepare(1, PAGE)
     with socket.socket(fileno=int(descriptor)).makefile("rw", buffering=1) as connection:
+        print(time.perf_counter() - started, file=connection, flush=True)
         for line in connection:
             prompts, count = json.loads(line)
-            if len(prompts) not in prepared:
-                prepared[len(prompts)] = prepare(len(prompts))
+            generate = prepare(len(prompts), math.ceil((len(prompts[0]) + count) / PAGE) * PAGE)
             started = time.perf_counter()
-            times = [time.perf_counter() - started for _ in prepared[len(prompts)](prompts, count)]
+            times = [time.perf_counter() - started for _ in generate(prompts, count)]
             print(json.dumps(times), file=connection, flush=True)
 
 
