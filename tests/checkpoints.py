@@ -17,3 +17,15 @@ NER = "dslim/bert-base-NER"
 def fetch(model, *, weights=True):
     """The local folder of a hub model."""
     return str(locate(model, weights=weights))
+
+
+def reference_tokenizer(folder):
+    """tokenizer.json as it is. `AutoTokenizer` would rebuild it from a class."""
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+if __name__ == "__main__":
+    for model in (SMOLLM, GRANITE, SMOLVLM, MINILM, CROSS_ENCODER, NER):
+        fetch(model)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from enginebay.backends import ENGINES
+from tests.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 # A server that is started with a model would otherwise outlive a test run that is killed.
 os.environ["LOCALAI_BACKEND_PARENT_WATCH"] = "on"

@@ -11,6 +11,7 @@ from pathlib import Path
 import grpc
 import psutil
 import pytest
+import urllib3
 
 from enginebay.services.localai import backend_pb2 as pb
 from enginebay.services.localai.client import BackendClient, free_address, spawned
@@ -157,6 +158,20 @@ def refused(code, *words):
     details = caught.value.details()
     assert caught.value.code() == code, details
     assert all(word.lower() in details.lower() for word in words), details
+
+
+def call_http(method, url, *, ca_certs=None, **options):
+    """One try on a new connection, never through a proxy. Any status is returned."""
+    with urllib3.PoolManager(retries=False, ca_certs=ca_certs) as pool:
+        return pool.request(method, url, **options)
+
+
+def read_url(url, **options):
+    """The body, or None while the server is not there or does not answer 200."""
+    with contextlib.suppress(urllib3.exceptions.HTTPError):
+        response = call_http("GET", url, **options)
+        return response.data if response.status == 200 else None
+    return None
 
 
 def wait_until(condition, timeout=30):

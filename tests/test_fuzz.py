@@ -3,21 +3,21 @@
 import pytest
 
 from enginebay.common.constraints import ToolChoice
-from tests import fuzz, heavy
 from tests.checkpoints import GRANITE, fetch
+from tests.common.constraints.schema.test_schemas import fate
 from tests.common.constraints.support import vocabulary
-from tests.common.constraints.test_schemas import fate
 from tests.common.parsing.support import make_parser, tool
+from tests.programs import fuzz, heavy
 
-pytestmark = pytest.mark.long
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", [fuzz.fuzz_schema, fuzz.fuzz_gbnf])
 def test_grammars(reader):
     for seed in range(40):
         reader(seed)
 
 
+@pytest.mark.slow
 def test_requests():
     with heavy.target(fetch(GRANITE, weights=False)) as target:
         for seed in range(40):

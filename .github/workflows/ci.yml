@@ -8,15 +8,21 @@ on:
 permissions:
   contents: read
 
+concurrency:
+  group: ci-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
 jobs:
   ci:
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [lint, quick, long, engines]
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: ./.github/actions/prepare
         with:
-          python-version: "3.11"
-      - name: Make room for three engines
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: .ci/run
+          name: ${{ matrix.part }}
+      - run: .ci/run ${{ matrix.part }}

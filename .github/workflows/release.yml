@@ -33,6 +33,7 @@ jobs:
   wheel:
     needs: index
     strategy:
+      fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
     runs-on: ${{ matrix.runner }}
@@ -40,7 +41,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: make wheel
       - name: Check that it has the CPU kernels, which a failed compile only leaves out
-        run: unzip -l dist/*.whl | grep 'kernels/cpu/lib.*\.so'
+        run: unzip -l dist/*.whl | grep 'native/lib.*\.so'
       - uses: actions/upload-artifact@v4
         with: {name: "release-${{ matrix.runner }}", path: dist/*.whl}
 
@@ -50,10 +51,13 @@ jobs:
       contents: read
       packages: write
     strategy:
+      fail-fast: false
       matrix:
         include:
           - {name: enginebay, engine: transformers, variant: cpu, arch: amd64}
           - {name: enginebay, engine: transformers, variant: cpu, arch: arm64}
+          - {name: enginebay, engine: transformers, variant: gguf, arch: amd64}
+          - {name: enginebay, engine: transformers, variant: gguf, arch: arm64}
           - {name: enginebay, engine: transformers, variant: cuda12, arch: amd64}
           - {name: enginebay, engine: transformers, variant: cuda13, arch: amd64}
           - {name: enginebay, engine: transformers, variant: rocm, arch: amd64}
@@ -94,8 +98,10 @@ jobs:
               --build-context packages=dist --push --tag "$REPOSITORY:$TAG-$target-$ARCH" .
           done
 
+  # It publishes whatever was built, so that one image that fails holds back no other.
   publish:
     needs: [index, wheel, image]
+    if: ${{ !cancelled() && needs.index.result == 'success' }}
     runs-on: ubuntu-24.04
     permissions:
       contents: write
@@ -112,11 +118,23 @@ jobs:
         env:
           CPU: ${{ env.REPOSITORY }}:${{ needs.index.outputs.version }}-cpu-enginebay
         run: |
+          status=0
           for image in $(sed -n 's|^ *uri: oci://||p' dist/gallery.yaml) "$CPU-localai" "$CPU-server"; do
-            sources=("$image-amd64")
-            if [[ $image == "$CPU"* ]]; then sources+=("$image-arm64"); fi
-            docker buildx imagetools create --tag "$image" "${sources[@]}"
+            sources=()
+            for source in "$image-amd64" "$image-arm64"; do
+              if docker buildx imagetools inspect "$source" >/dev/null; then sources+=("$source"); fi
+            done
+            if ((${#sources[@]} == 0)) || ! docker buildx imagetools create --tag "$image" "${sources[@]}"; then
+              echo "::error::$image is not published; run the failed jobs again"
+              status=1
+            fi
           done
-      - env:
+          exit "$status"
+      - name: Create the release, or complete it on a second run
+        if: ${{ !cancelled() }}
+        env:
           GH_TOKEN: ${{ github.token }}
-        run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --generate-notes dist/*
+          GH_REPO: ${{ github.repository }}
+        run: |
+          gh release view "$GITHUB_REF_NAME" >/dev/null || gh release create "$GITHUB_REF_NAME" --generate-notes
+          gh release upload "$GITHUB_REF_NAME" --clobber dist/*

@@ -1,4 +1,6 @@
-"""A seeded, time-boxed mix of good, bad and cancelled requests: `python -m tests.soak --help`.
+"""A seeded, time-boxed mix of good, bad and cancelled requests.
+
+Run `python -m tests.programs.soak --help`.
 
 Its last part adds heavy requests, engine kills and reloads. It fails on a wrong or crossed reply,
 on a leaked task, slot or descriptor, and on memory that grows after warm-up.
@@ -12,7 +14,6 @@ import random
 import re
 import sys
 import time
-import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,8 +23,18 @@ import psutil
 from enginebay.services.grpc.rpc import Stub
 from enginebay.services.localai.client import CHANNEL_OPTIONS, SERVICE, free_address
 from tests.checkpoints import GRANITE, SMOLLM, fetch
-from tests.harness import WEATHER, Answer, Code, chat, raw, run_server, script, wait_until_gone
-from tests.heavy import YES_OR_NO, optional_letters
+from tests.harness import (
+    WEATHER,
+    Answer,
+    Code,
+    chat,
+    raw,
+    read_url,
+    run_server,
+    script,
+    wait_until_gone,
+)
+from tests.programs.heavy import YES_OR_NO, optional_letters
 
 WARM_UP = 0.2
 STORM = 0.3
@@ -220,10 +231,8 @@ def measure(server, http):
     server.call("Predict", raw(" a" * (CONTEXT - 2), Tokens=1), timeout=120)
     server.predict(raw("Hi", Grammar=YES_OR_NO, Tokens=1))  # So that the grammar worker runs.
     server.wait_for_state("READY", timeout=10)
-    with urllib.request.urlopen(f"http://{http}/metrics") as response:
-        gauges = re.findall(
-            r"^enginebay_(requests_[wr]\w+|asyncio_tasks) (\S+)", response.read().decode(), re.M
-        )
+    metrics = read_url(f"http://{http}/metrics").decode()
+    gauges = re.findall(r"^enginebay_(requests_[wr]\w+|asyncio_tasks) (\S+)", metrics, re.M)
     processes = [psutil.Process(server.process.pid), *server.descendants()]
     counts = {name: float(value) for name, value in gauges}
     assert len(counts) == 3

@@ -1,4 +1,6 @@
-"""Heavy inputs, and a watch on what each does to a server: `python -m tests.heavy` prints a table.
+"""Heavy inputs, and a watch on what each does to a server.
+
+`python -m tests.programs.heavy` prints a table.
 
 Each input is a function of a `Target`. It builds its requests and returns the function that sends
 them and checks their outcomes, so that the client's own work does not count as the server's delay.
@@ -6,7 +8,6 @@ them and checks their outcomes, so that the client's own work does not count as 
 
 import base64
 import contextlib
-import http.client
 import io
 import json
 import sys
@@ -21,7 +22,7 @@ from PIL import Image
 from enginebay.services.localai import backend_pb2 as pb
 from enginebay.services.localai.client import free_address
 from tests.checkpoints import GRANITE, SMOLVLM, fetch
-from tests.harness import Code, Server, chat, raw, run_server, script, wait_until
+from tests.harness import Code, Server, call_http, chat, raw, run_server, script, wait_until
 
 MB = 1_000_000
 TIMEOUT = 500
@@ -36,10 +37,8 @@ class Target:
     def post(self, path, body):
         """The status and the reply. A body that is not bytes yet is sent as JSON."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        with contextlib.closing(http.client.HTTPConnection(self.http, timeout=TIMEOUT)) as client:
-            client.request("POST", path, data)
-            response = client.getresponse()
-            return response.status, response.read()
+        response = call_http("POST", f"http://{self.http}{path}", body=data, timeout=TIMEOUT)
+        return response.status, response.data
 
     def post_all(self, path, bodies):
         with ThreadPoolExecutor(len(bodies)) as pool:
@@ -121,7 +120,8 @@ def expecting(outcomes, status, words=""):
 
 
 def optional_letters(count):
-    return json.dumps({"type": "string", "pattern": f"^{'a?' * count}$"})
+    """Spelled without `?`, which is counted before anything is compiled."""
+    return json.dumps({"type": "string", "pattern": f"^{'(a|)' * count}$"})
 
 
 def a_schema_of_30000_properties(target):
@@ -129,12 +129,18 @@ def a_schema_of_30000_properties(target):
     request = raw(
         "Hi", Grammar=json.dumps({"properties": properties, "additionalProperties": False})
     )
-    return lambda: expecting(
-        target.call_all("Predict", [request]), Code.INVALID_ARGUMENT, "grammar"
-    )
+    # So many are validated afterwards, and take no room in the grammar.
+    return lambda: expecting(target.call_all("Predict", [request]), Code.OK)
 
 
 def a_pattern_of_30000_optional_letters(target):
+    request = raw("Hi", Grammar=json.dumps({"type": "string", "pattern": f"^{'a?' * 30_000}$"}))
+    return lambda: expecting(
+        target.call_all("Predict", [request]), Code.INVALID_ARGUMENT, "repetitions"
+    )
+
+
+def a_pattern_that_outgrows_its_memory(target):
     request = raw("Hi", Grammar=optional_letters(30_000))
     return lambda: expecting(
         target.call_all("Predict", [request]), Code.INVALID_ARGUMENT, "max_grammar_memory_bytes"
@@ -229,9 +235,8 @@ def n_128_with_long_outputs(target):
     body = {"prompt": "Hi", "n": 128, "max_tokens": 400, "ignore_eos": True, "stream": True}
 
     def send():
-        with contextlib.closing(http.client.HTTPConnection(target.http, timeout=TIMEOUT)) as client:
-            client.request("POST", "/v1/completions", json.dumps(body))
-            events = client.getresponse()
+        url = f"http://{target.http}/v1/completions"
+        with call_http("POST", url, json=body, timeout=TIMEOUT, preload_content=False) as events:
             assert events.status == 200
             assert target.server.predict(raw("Hi", Tokens=2, IgnoreEOS=True)).tokens == 2
             assert target.server.state() == "BUSY"  # So the plain request did not wait for the end.
@@ -242,6 +247,7 @@ def n_128_with_long_outputs(target):
 TEXT_INPUTS = (
     a_schema_of_30000_properties,
     a_pattern_of_30000_optional_letters,
+    a_pattern_that_outgrows_its_memory,
     eight_compiles_whose_clients_leave,
     eight_texts_of_4_mb_to_tokenize,
     a_million_short_messages,

@@ -1,4 +1,6 @@
-"""Seeded fuzzers for the readers of schemas, GBNF and requests: `python -m tests.fuzz --help`.
+"""Seeded fuzzers for the readers of schemas, GBNF and requests.
+
+Run `python -m tests.programs.fuzz --help`.
 
 Each is a function of a seed that raises on a fault, so a seed is all that it takes to repeat one.
 """
@@ -22,12 +24,12 @@ from enginebay.common.constraints.checks import OutputWatcher, run_checks
 from enginebay.common.errors import InvalidRequest, SchemaViolation
 from enginebay.common.parsing import TOOL_FORMATS, OutputParser
 from enginebay.services.localai import backend_pb2 as pb
-from tests import heavy
 from tests.checkpoints import GRANITE, fetch
+from tests.common.constraints.grammar.test_constraints import JSON_OBJECT
 from tests.common.constraints.support import vocabulary
-from tests.common.constraints.test_constraints import JSON_OBJECT
 from tests.common.parsing.support import parse, tool
 from tests.harness import WEATHER, Code, chat
+from tests.programs import heavy
 
 ODD_VALUES = [
     None,

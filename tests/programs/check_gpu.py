@@ -17,6 +17,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+os.environ["USE_HUB_KERNELS"] = "NO"  # For the references, as for the engine.
 # Triton reads this when torch imports it.
 if not Path("/dev/nvidiactl").exists() and not Path("/dev/dxg").exists():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -25,12 +26,13 @@ import numpy as np
 import torch
 import transformers as hf
 
-from enginebay.backends.transformers.run.paged import AttentionKernel
+from enginebay.backends.transformers.hf.paged.runner import AttentionKernel
 from enginebay.common.engine import Media
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import Overloaded
 from tests.backends.transformers.helpers import (
     ask,
+    capture_graphs,
     greedy,
     random_prompt,
     reference_logprobs,
@@ -63,10 +65,9 @@ async def check_text(engine, model, max_tokens=8):
     assert [each.token_ids for each in replies] == [greedy(model, p, max_tokens) for p in PROMPTS]
 
 
-def describe(runner):
-    if not runner.is_paged:
-        return "unpaged"
-    return "paged, with graphs" if runner.graphs and runner.graphs.sizes else "paged"
+def describe(engine):
+    has_graphs = getattr(engine.stepper.runner, "graph_sizes", None)
+    return engine.info.runtime + (", with graphs" if has_graphs else "")
 
 
 async def architecture(name, folder):
@@ -74,11 +75,11 @@ async def architecture(name, folder):
     model = reference_model(folder)
     async with start_exact(folder, max_num_batched_tokens=16) as engine:
         await check_text(engine, model)
-        exact = describe(engine.stepper.runner)
+        exact = describe(engine)
     async with start_exact(folder, dtype="bfloat16") as engine:
         error = await logprob_error(engine, model)
         assert error < MAX_16_BIT_ERROR, error
-        return f"{exact}; in bfloat16 {describe(engine.stepper.runner)}, off by {error:.3f}"
+        return f"{exact}; in bfloat16 {describe(engine)}, off by {error:.3f}"
 
 
 async def logprob_error(engine, model):
@@ -105,7 +106,7 @@ async def wrapper(name, folder):
         asking = ask(engine, [1], 8, text=text, media=[image])
         reply, _ = await asyncio.gather(asking, check_text(engine, model))
         assert reply.token_ids == greedy(model, None, 8, **inputs.to(model.dtype))
-        return describe(engine.stepper.runner)
+        return describe(engine)
 
 
 async def encoder_decoder(name, folder):
@@ -120,8 +121,8 @@ async def encoder_decoder(name, folder):
 
 
 async def kernel_and_graphs(folder):
-    from enginebay.backends.transformers.kernels.cuda import attention
-    from enginebay.backends.transformers.load.triton_layer import TritonLayer
+    from enginebay.backends.transformers.hf.cuda import attention
+    from enginebay.backends.transformers.hf.cuda.layer import TritonLayer
 
     async with start_exact(build_text_model(folder)) as engine:
         runner = engine.stepper.runner
@@ -130,9 +131,9 @@ async def kernel_and_graphs(folder):
         else:
             attention.MAX_SHARES = 1
             runner.kernel = AttentionKernel(attention.TritonAttention.for_chunks, 64)
-            runner.capture_graphs(lambda forward: forward, 4, engine.info.context_length)
+            runner = capture_graphs(engine, lambda forward: forward, 4)
         assert runner.kernel.reader == attention.TritonAttention.for_chunks
-        assert runner.graphs.sizes == [1, 2, 4]
+        assert runner.graph_sizes == [1, 2, 4]
         await check_text(engine, reference_model(folder), max_tokens=8 if HAS_GPU else 3)
 
 
