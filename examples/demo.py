@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 from enginebay.services.cli.conversation import Conversation
-from enginebay.services.cli.progress import LoadProgress
 from enginebay.services.localai import backend_pb2 as pb
 from enginebay.services.localai.client import BackendError, spawn_backend
 
@@ -32,12 +31,9 @@ def multiply(a: float, b: float) -> str:
 
 def main() -> None:
     tools = json.dumps([{"type": "function", "function": MULTIPLY}])
-    with (
-        LoadProgress() as progress,
-        spawn_backend([str(RUN_SH), *sys.argv[1:]], **progress.popen_args) as client,
-    ):
+    print(f"Loading {MODEL}. The first run downloads 0.7 GB.\n", file=sys.stderr)  # noqa: T201
+    with spawn_backend([str(RUN_SH), "--log-level", "warning", *sys.argv[1:]]) as client:
         client.load(pb.ModelOptions(Model=MODEL))
-        progress.wait_for_end()
         conversation = Conversation(client, pb.PredictOptions(Tools=tools, Tokens=128))
         conversation.add("user", QUESTION)
         conversation.show("user", QUESTION)
