@@ -19,8 +19,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo dev models test test-long test-slow test-packaging coverage engine-envs test-engines \
-	test-engines-quick test-clients test-agents check-vllm check-llama-cpp lint proto check-proto check-gpu \
-	bench soak wheel package image gallery
+	test-engines-quick test-fleet test-clients test-agents check-vllm check-llama-cpp lint proto check-proto \
+	check-gpu bench soak wheel package image gallery
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
@@ -67,6 +67,9 @@ test-engines: $(DEV) engine-envs ## Run the conformance suite on vLLM and SGLang
 ifeq ($(origin ENGINES),file)
 	$(PYTEST) -m 'engines and not slow' $(ARGS)
 endif
+
+test-fleet: models engine-envs ## Run vLLM and SGLang on several ranks, nodes and workers (needs libibverbs1)
+	tests/fleet/isolated.sh $(PYTEST) -m fleet $(ARGS)
 
 test-clients: $(DEV) ## Run agent frameworks and lm-eval against a real model (needs Node.js 22)
 	$(WITH_UV) tests/clients/build-env.sh .venvs/clients

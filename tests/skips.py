@@ -15,6 +15,7 @@ EXPECTED = (
     r"needs aarch64-linux-gnu-gcc and qemu-user",
     r"this machine has an AMD GPU",
     r"needs openssl to make a certificate",
+    r"needs a network namespace that has only loopback.*",
     # What an engine, or its CPU build for tests, cannot do.
     r"trtllm (is not installed|does not support .*)",
     r"speculation needs SGLang's compiled kernels",

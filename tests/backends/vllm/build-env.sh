@@ -23,6 +23,8 @@ echo "torch==2.13.0" > "$partial/overrides.txt"
 # uv builds a folder on its command line every time, C and all, but reuses one that a file names.
 uv pip install --python "$partial/env" --compile-bytecode --override "$partial/overrides.txt" \
     --requirement "$here/requirements.txt" --requirement - <<<"-e $(realpath --relative-to=. "$here/../../..")"
+# NIXL moves the KV cache from a prefill to a decode. Its own list would replace torch.
+uv pip install --python "$partial/env" --no-deps nixl==1.5.2 nixl-cu13==1.5.2
 # vLLM's command line looks up its version under the official name, and fails without it.
 alias=$partial/env/lib/python3.11/site-packages/vllm-0.32.0.dist-info
 mkdir "$alias"
