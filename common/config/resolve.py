@@ -94,7 +94,6 @@ def _read_settings(spec: ModelSpec, engine: str, weights: bool) -> tuple[ModelCo
     check_type(spec.type)
     defaults = read_engine_args(os.environ.get(DEFAULTS_VARIABLE, ""), DEFAULTS_VARIABLE)
     parsed = parse_options(spec, defaults, Limits.from_environment())
-    options = _with_template_text(parsed.options, spec.models_dir)
     settings = parsed.settings
     if limits := settings.limit_mm_per_prompt:
         settings = replace(settings, limit_mm_per_prompt=check_media_limits(limits, engine))
@@ -105,14 +104,16 @@ def _read_settings(spec: ModelSpec, engine: str, weights: bool) -> tuple[ModelCo
         checkpoint=UNREAD,
         tokenizer_path="",
         settings=fit_to_engine(settings, engine, spec.models_dir, weights=weights),
-        options=options,
+        options=parsed.options,
         limits=parsed.limits,
         engine_args=parsed.engine_args,
         optional_args=parsed.optional_args,
     )
     if not spec.may_run_code:
         untrusted.check_settings(config, defaults)
-    return config, parsed.rope
+    return replace(
+        config, options=_with_template_text(config.options, spec.models_dir)
+    ), parsed.rope
 
 
 def _read_model(path: Path, model_type: str, task: Task | None, engine: str) -> Checkpoint:
@@ -182,11 +183,10 @@ def _with_context(settings: Settings, context_size: int, checkpoint: Checkpoint)
 
 
 def _with_template_text(options: Options, models_dir: str) -> Options:
-    template = options.chat_template
-    if template is None or "{{" in template or "{%" in template:
+    if options.template_file is None:
         return options
     try:
-        text = Path(models_dir, template).read_text(encoding="utf-8-sig")
+        text = Path(models_dir, options.template_file).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise LoadError(
             f"chat_template is neither a Jinja template nor a readable file: {error}"

@@ -140,6 +140,11 @@ class Options(Struct, frozen=True, kw_only=True):
     encoder_header_class: ClassPath = "sglang.srt.disaggregation.encoder.receiver.EmbeddingData"
     encoder_modality_class: ClassPath = "sglang.srt.multimodal.modality.Modality"
 
+    @property
+    def template_file(self) -> str | None:
+        template = self.chat_template
+        return None if template is None or "{{" in template or "{%" in template else template
+
 
 class Wrapping(Struct, frozen=True, kw_only=True):
     """How a text to embed, or a pair to rank, is put through the chat template."""

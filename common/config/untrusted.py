@@ -19,6 +19,8 @@ from .schema import ModelConfig
 TRUST_VARIABLE = "ENGINEBAY_TRUST_REMOTE_CALLERS"
 WORD = re.compile(r"[\w,-]*(:\d+)?")
 """Unlike an import path, a file, a URL or a hub id, it has no dot and no slash."""
+LEAVES_FOLDER = re.compile(r"^/|\.\.")
+"""No git revision does. Offline, the hub's library opens a revision as a file in its cache."""
 JOINS_MACHINES = ("data_parallel_", "distributed_")
 """An engine's processes exchange pickles, so these would let the caller's own join them."""
 SAFE_FORMATS = (None, "auto", "safetensors")
@@ -27,15 +29,20 @@ TRAINER_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler
 """Files that lie beside many checkpoints, and that no load opens."""
 
 
-def refuse(what: str) -> NoReturn:
+def refuse(what: str, harm: str = "run code") -> NoReturn:
     raise LoadError(
-        f"{what} can run code, and this call came from beyond loopback with no token; set "
+        f"{what} can {harm}, and this call came from beyond loopback with no token; set "
         f"{TOKEN_VARIABLE} on both sides, or start the backend with {TRUST_VARIABLE}=1"
     )
 
 
 def check_settings(config: ModelConfig, operators_args: dict[str, Any]) -> None:
-    settings = config.settings
+    settings, options = config.settings, config.options
+    # The caller names the models folder too, so no folder is a bound on these.
+    if options.template_file not in (None, operators_args.get("chat_template")):
+        refuse("a chat_template that is a path, not the template's text,", "read any file")
+    if LEAVES_FOLDER.search(options.revision or ""):
+        refuse("a revision that is a path", "read any file")
     if settings.trust_remote_code:
         refuse("trust_remote_code")
     if settings.load_format not in SAFE_FORMATS:

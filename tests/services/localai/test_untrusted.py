@@ -1,4 +1,4 @@
-"""A LoadModel from beyond loopback, with no token, runs no code."""
+"""A LoadModel from beyond loopback, with no token, runs no code and reads no file but a model's."""
 
 import json
 import shutil
@@ -92,6 +92,26 @@ async def test_a_pickled_adapter_is_refused(model, tmp_path_factory):
     adapter = tmp_path_factory.mktemp("adapter")
     (adapter / "adapter_model.bin").touch()
     assert "adapter_model.bin can run code" in await load(model, LoraAdapter=str(adapter))
+
+
+@pytest.mark.parametrize("key", ["chat_template", "revision"])
+@pytest.mark.parametrize("name", ["{folder}/notes.txt", "../notes.txt", "{folder}/absent.txt"])
+async def test_a_setting_that_reads_any_file_is_refused(model, key, name):
+    (model / "notes.txt").write_text("Private")
+    (model / "models").mkdir()
+    path, folder = name.format(folder=model), str(model / "models")
+    for fields in ({"Options": [f"{key}:{path}"]}, {"args": {key: path}}):
+        message = await load(model, ModelPath=folder, **fields)
+        assert key in message and "can read any file" in message
+
+
+async def test_a_template_may_be_text_or_a_file_that_the_operator_vouches_for(model, monkeypatch):
+    (path := model / "own.jinja").write_text("{{ messages }}")
+    text = {"chat_template": path.read_text(), "revision": "refs/pr/1"}
+    assert await load(model, args=text) == "Model loaded"
+    assert await load(model, args={"chat_template": str(path)}, token="sesame") == "Model loaded"
+    monkeypatch.setenv("ENGINEBAY_ENGINE_ARGS", json.dumps({"chat_template": str(path)}))
+    assert await load(model) == "Model loaded"
 
 
 async def test_an_ordinary_model_loads(model, monkeypatch):
