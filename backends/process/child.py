@@ -10,7 +10,7 @@ from contextlib import aclosing
 import uvloop
 from msgspec.structs import replace
 
-from ...common.config.schema import ModelConfig
+from ...common.config.schema import ModelConfig, Reporting
 from ...common.engine import Engine, GenerateRequest
 from ...common.engine.vision import EncodeRequest, RemoteWrite
 from ...common.errors import EnginebayError, EngineDead, EngineError, NotServed
@@ -27,6 +27,7 @@ from .link import (
     Loaded,
     OpenGroup,
     Query,
+    Reported,
     Start,
     StartSibling,
     Stepped,
@@ -34,6 +35,9 @@ from .link import (
 )
 
 log = logging.getLogger("enginebay.engine")
+
+REPORT_INTERVAL = 0.05
+"""As often as a Kubernetes gateway reads the gauges."""
 
 
 class Child:
@@ -50,9 +54,12 @@ class Child:
         loop = asyncio.get_running_loop()
         await loop.create_unix_connection(lambda: self._link, sock=connection)
         try:
-            self._engine = await start_engine(await self._config)
+            self._engine = await start_engine(config := await self._config)
             self._link.send(Loaded(self._engine.info))
-            died = Died(await self._engine.wait_dead())
+            death = asyncio.ensure_future(self._engine.wait_dead())
+            if config.reporting != Reporting():
+                await self._report_until(death)
+            died = Died(await death)
         except NotServed as error:
             died = Died(error.reason, is_not_served=True)
         except Exception as error:
@@ -61,6 +68,15 @@ class Child:
         self._link.close()
         await self._closed.wait()
         os._exit(1)  # A broken engine's threads and exit handlers may never finish.
+
+    async def _report_until(self, death: asyncio.Future[str]) -> None:
+        """Asking now and then costs a step nothing, and gathers the events of many."""
+        sent = None
+        while not death.done():
+            usage, events = self._engine.usage(), self._engine.take_cache_events()
+            if events or usage != sent:
+                self._link.send(Reported(sent := usage, events))
+            await asyncio.sleep(REPORT_INTERVAL)
 
     def _on_batch(self, messages: list[ToEngine]) -> None:
         for message in messages:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, GenerateRequest, PoolRequest, Step
+from ...common.engine.reports import Usage
 from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from ...common.errors import EnginebayError, EngineDead, Interrupted, LoadError, NotServed
@@ -28,11 +29,13 @@ from .link import (
     Loaded,
     OpenGroup,
     Query,
+    Reported,
     Start,
     StartSibling,
     Stepped,
     ToFront,
 )
+from .mirror import CacheMirror
 
 WATCH_INTERVAL = 0.5
 
@@ -76,6 +79,7 @@ def merge_steps(steps: list[Step]) -> Step:
         logprobs=[entry for step in steps for entry in step.logprobs or ()] or None,
         prompt=next((step.prompt for step in steps if step.prompt), None),
         finish_reason=steps[-1].finish_reason,
+        kv_transfer_params=steps[-1].kv_transfer_params,
     )
 
 
@@ -84,6 +88,8 @@ class EngineProcess(Engine):
         loop = asyncio.get_running_loop()
         self.before_delivery: Callable[[], None] = lambda: None
         """Called before answers or a death reach the open requests, which it may fail instead."""
+        self.cache = CacheMirror()
+        self._usage: Usage | None = None
         self._group = group
         self._ids = itertools.count()
         self._mailboxes: dict[int, Mailbox] = {}
@@ -132,6 +138,9 @@ class EngineProcess(Engine):
 
     async def write_remote(self, request: RemoteWrite) -> None:
         await self._ask(request)
+
+    def usage(self) -> Usage | None:
+        return self._usage
 
     @property
     def is_dead(self) -> bool:
@@ -205,6 +214,9 @@ class EngineProcess(Engine):
         elif isinstance(message, Failed):
             if mailbox := mailboxes.pop(message.id, None):
                 mailbox.fail(message.to_error())
+        elif isinstance(message, Reported) and self._end is None:
+            self._usage = message.usage
+            self.cache.apply(message.cache_events)
         elif isinstance(message, Loaded):
             self._info.set_result(message.info)
         elif isinstance(message, Died):
@@ -235,5 +247,6 @@ class EngineProcess(Engine):
 
     def fail_all(self, error: EnginebayError) -> None:
         self._end = self._end or error
+        self.cache.close()
         while self._mailboxes:
             self._mailboxes.popitem()[1].fail(type(error)(str(error)))

@@ -10,6 +10,7 @@ from msgspec import Struct, msgpack
 from ...common import errors
 from ...common.config.schema import ModelConfig
 from ...common.engine import EngineInfo, GenerateRequest, PoolRequest, Step
+from ...common.engine.reports import CacheEvent, Usage
 from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 
@@ -77,6 +78,11 @@ class Failed(LinkMessage, frozen=True):
         return vars(errors).get(self.error_class, errors.EngineError)(self.message)
 
 
+class Reported(LinkMessage, frozen=True):
+    usage: Usage | None
+    cache_events: list[CacheEvent]
+
+
 class Died(LinkMessage, frozen=True):
     """The engine failed to load, or can serve no more."""
 
@@ -86,7 +92,7 @@ class Died(LinkMessage, frozen=True):
 
 
 ToEngine = Load | Start | OpenGroup | StartSibling | CloseGroup | Abort
-ToFront = Loaded | Stepped | Answered | Failed | Died
+ToFront = Loaded | Stepped | Answered | Failed | Reported | Died
 
 
 class Link(asyncio.Protocol):

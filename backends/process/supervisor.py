@@ -11,6 +11,7 @@ from typing import TypeVar
 from ...common.config.revision import Revision
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, GenerateRequest, PoolRequest, Step
+from ...common.engine.reports import CacheEvent, Usage
 from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from ...common.errors import EnginebayError, EngineDead, FilesChanged, Interrupted, LoadError
@@ -66,7 +67,10 @@ class SupervisedEngine(Engine):
 
         modalities = frozenset(item.modality for item in request.media)
         kind = (request.grammar is not None, modalities, request.adapter)
-        first, steps = await self._ask(kind, begin)
+        if request.disaggregation:  # No second try: its prefill may have given the cache away.
+            first, steps = await self._try(await self._living(), kind, begin)
+        else:
+            first, steps = await self._ask(kind, begin)
         async with aclosing(steps):
             yield first
             async for step in steps:
@@ -80,6 +84,15 @@ class SupervisedEngine(Engine):
 
     async def write_remote(self, request: RemoteWrite) -> None:
         await self._ask(RemoteWrite, lambda process: process.write_remote(request))
+
+    def usage(self) -> Usage | None:
+        return self._process.usage()
+
+    async def follow_cache(self) -> AsyncGenerator[list[CacheEvent], None]:
+        """`CacheMirror.follow`, through every restart. It raises once the model has ended."""
+        while True:
+            async for events in (await self._living()).cache.follow():
+                yield events
 
     async def wait_dead(self) -> str:
         return await asyncio.shield(self._supervising)

@@ -13,7 +13,14 @@ import psutil
 from msgspec.structs import replace
 from sglang.srt.managers.embed_types import PositionalEmbeds
 from sglang.srt.managers.io_struct import GenerateReqInput
-from sglang.srt.runtime_context import get_device, get_spec
+from sglang.srt.runtime_context import (
+    get_device,
+    get_disagg,
+    get_memory,
+    get_parallel,
+    get_schedule,
+    get_spec,
+)
 from starlette.exceptions import HTTPException
 
 from ...common.config.schema import ModelConfig
@@ -26,10 +33,13 @@ from ...common.engine import (
     Sampling,
     Step,
 )
+from ...common.engine.disaggregation import Bootstrap
+from ...common.engine.reports import CacheEvent, Usage
 from ...common.engine.tensor import Tensor
-from ...common.errors import EnginebayError, EngineDead, EngineError, Unsupported
+from ...common.errors import EnginebayError, EngineDead, EngineError, InvalidRequest, Unsupported
 from ...common.text.tokenizer import Tokenizer
 from ..shared.audio import check_audio
+from ..shared.cache_events import CacheEventReader, endpoint_for
 from ..shared.generation_rules import RULES_KEY, encode_rules
 from ..shared.tensors import dtype_name, from_torch, to_torch
 from ..shared.versions import installed_version
@@ -66,8 +76,9 @@ async def start(config: ModelConfig) -> Engine:
     config = replace(config, scratch_dir=config.scratch_dir or tempfile.mkdtemp())
     main = SchedulerMain(config)
     engine = SGLangEngine(config, launch(build_server_args(config), main), main)
-    if Feature.GENERATE in engine.info.features:
-        # SGLang reads an adapter at its first use. One that does not fit must fail the load.
+    if engine.info.features & {Feature.GENERATE, Feature.BOOTSTRAP} == {Feature.GENERATE}:
+        # SGLang reads an adapter at its first use. One that does not fit must fail the load. Half
+        # of a split cannot try it alone.
         for adapter in config.adapters:
             trial = GenerateRequest(
                 token_ids=[0], sampling=Sampling(max_tokens=1), adapter=adapter.name
@@ -87,6 +98,10 @@ class SGLangEngine(Engine):
         if self._manager.mm_processor is not None:
             Tokenizer.for_model(config).align(self._manager.processor)
         self._reports = main.reports
+        self._events = None
+        if Feature.CACHE_EVENTS in self.info.features and (endpoint := endpoint_for(config)):
+            num_ranks = get_parallel().num_dp_ranks
+            self._events = CacheEventReader(endpoint, num_ranks, config.default_adapter)
         # SGLang aborts by prefix, so all ids have one length.
         self._ids = (f"{number:016x}" for number in itertools.count())
 
@@ -123,6 +138,20 @@ class SGLangEngine(Engine):
             result = reply["embedding"].float()
         return from_torch(result.reshape(-1) if request.output is Feature.RERANK else result)
 
+    def usage(self) -> Usage | None:
+        if not (ranks := self._manager.load_snapshot_reader.read_all()):
+            return None
+        page_size = get_schedule().page_size
+        return Usage(
+            sum(rank.num_running_reqs for rank in ranks),
+            sum(rank.max_total_num_tokens for rank in ranks) // page_size,
+            page_size,
+            sum(rank.token_usage for rank in ranks) / len(ranks),
+        )
+
+    def take_cache_events(self) -> list[CacheEvent]:
+        return self._events.take() if self._events else []
+
     async def wait_dead(self) -> str:
         return await asyncio.shield(self._death)
 
@@ -157,7 +186,18 @@ class SGLangEngine(Engine):
             lora_path=request.adapter,
             **logprob_fields(request.sampling, len(token_ids)),
             **prompt,
+            **self._bootstrap_fields(request),
         )
+
+    def _bootstrap_fields(self, request: GenerateRequest) -> dict[str, Any]:
+        if isinstance(at := request.disaggregation, Bootstrap):
+            return {"bootstrap_host": at.host, "bootstrap_port": at.port, "bootstrap_room": at.room}
+        if Feature.BOOTSTRAP in self.info.features:
+            raise InvalidRequest(
+                f"this worker is only the {get_disagg().disaggregation_mode} half of a split; call "
+                "it through a router that sends bootstrap_host and bootstrap_room over HTTP"
+            )
+        return {}
 
     def _check(self, feature: Feature) -> None:
         # The wrong kind of request kills the scheduler.
@@ -218,6 +258,10 @@ def _describe(config: ModelConfig, manager: Any, ranks: list[RankReport]) -> Eng
             features.add(Feature.INPUT_EMBEDDINGS)
         if get_spec().speculative_algorithm:
             features.remove(Feature.MIN_P)
+        if endpoint_for(config) and not get_memory().disable_radix_cache:
+            features.add(Feature.CACHE_EVENTS)
+        if get_disagg().disaggregation_mode != "null":
+            features.add(Feature.BOOTSTRAP)
     return EngineInfo(
         version=installed_version("sglang") or "unknown",
         features=frozenset(features),

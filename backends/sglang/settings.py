@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from ...common.config.schema import Checkpoint, ModelConfig, Settings
 from ...common.errors import LoadError
 from ...common.loopback import LOOPBACK, is_loopback, loopback_variables
+from ..shared.cache_events import endpoint_for
 from ..shared.imposed import impose
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,8 @@ def translate(config: ModelConfig, engine_args: Mapping[str, Any]) -> dict[str, 
     if config.checkpoint.task in POOLING_TASKS:
         _check_pooling(config)
         args.setdefault("context_length", config.checkpoint.window)
+    if endpoint := endpoint_for(config):
+        args["kv_events_config"] = json.dumps({"publisher": "zmq", "endpoint": endpoint})
     impose(args, REQUIRED | _for_task(config))
     overrides = _read_overrides(args.get("json_model_override_args"))
     return args | {

@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
+from msgspec.structs import replace
 
 from ...common.engine import GenerateRequest, Step
 from ...common.errors import InvalidRequest
@@ -42,7 +43,8 @@ class GrammarChecker:
         if self._end_token_id in request.sampling.stop_token_ids:
             return step
         # To the core it is no stop token, and would be text that the grammar does not have.
-        return Step(step.token_ids[:-1], step.logprobs and step.logprobs[:-1], step.prompt, "stop")
+        logprobs = step.logprobs and step.logprobs[:-1]
+        return replace(step, token_ids=step.token_ids[:-1], logprobs=logprobs, finish_reason="stop")
 
     def _is_whole(self, grammar: str, token_ids: list[int]) -> bool:
         matcher = self._compile(grammar)  # A replay computes no masks, so it is quick.

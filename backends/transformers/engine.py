@@ -13,9 +13,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ...common.config.schema import ALL_ADAPTERS, ModelConfig, Pooling
+from ...common.config.schema import ModelConfig, Pooling
 from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, PoolRequest, Step
 from ...common.engine.context import output_limit
+from ...common.engine.reports import CacheEvent, Usage
 from ...common.engine.tensor import Tensor
 from ...common.errors import InvalidRequest, Unsupported
 from ..shared.pooling import pool_states
@@ -29,6 +30,7 @@ from .loop.thread import StepThread
 from .runtimes import load_generative, load_pooler
 from .sample.decoder_rules import DecoderRules
 from .sample.grammar import MatcherFactory
+from .schedule.journal import Journal
 
 MAX_PREPARING = 8
 GENERATION_FEATURES = frozenset(
@@ -67,9 +69,15 @@ class EmbeddedEngine(Engine):
         self._grammars = MatcherFactory(
             config, runner.vocab_size, begins_text=model.decoder_start is not None
         )
+        self._default_adapter = config.default_adapter
+        memory, features = self.stepper.scheduler.memory, _features(model)
+        self._journal = Journal(config.default_adapter)
+        if config.reporting.cache_events and memory.full.max_idle:
+            self._journal.watch(memory)
+            features |= {Feature.CACHE_EVENTS}
         self.info = EngineInfo(
             version=metadata.version("transformers"),
-            features=_features(model),
+            features=features,
             context_length=capacity.context_length,
             max_output_tokens=capacity.max_output_tokens,
             vocab_size=runner.vocab_size,
@@ -97,10 +105,10 @@ class EmbeddedEngine(Engine):
             return await super().pool(request)
         if not 0 < len(request.token_ids) <= self.info.context_length:
             raise InvalidRequest(f"the input must have 1 to {self.info.context_length} tokens")
-        names = self.stepper.runner.adapter_names
-        adapter = ALL_ADAPTERS if ALL_ADAPTERS in names else next(iter(names), None)
         parts: list[NDArray[Any]] = []
-        sequence = Sequence(list(request.token_ids), adapter=adapter, hidden_states=parts)
+        sequence = Sequence(
+            list(request.token_ids), adapter=self._default_adapter, hidden_states=parts
+        )
         async with aclosing(self._thread.stream(sequence)) as steps:
             async for _ in steps:
                 pass
@@ -108,6 +116,16 @@ class EmbeddedEngine(Engine):
         return Tensor.from_numpy(
             _pool(states, self._pooling) if request.output == Feature.EMBED else states
         )
+
+    def usage(self) -> Usage:
+        """It only reads lengths, which is safe beside the step thread."""
+        scheduler = self.stepper.scheduler
+        pool, size = scheduler.memory.full, scheduler.memory.block_size
+        share = 1 - pool.num_available / pool.num_blocks
+        return Usage(len(scheduler.running), pool.num_blocks, size, share)
+
+    def take_cache_events(self) -> list[CacheEvent]:
+        return self._journal.take()
 
     async def wait_dead(self) -> str:
         return await asyncio.shield(self._thread.death)

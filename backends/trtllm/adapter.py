@@ -15,6 +15,7 @@ from tensorrt_llm.llmapi import LLM, RequestError
 from ...common.config.schema import ModelConfig
 from ...common.engine import Engine, EngineInfo, Feature, GenerateRequest, Step
 from ...common.engine.context import clamp_max_tokens
+from ...common.engine.disaggregation import Phase
 from ...common.errors import (
     EnginebayError,
     EngineDead,
@@ -138,7 +139,9 @@ class TrtllmEngine(Engine):
         sampling, part = request.sampling, request.disaggregation
         length = len(request.token_ids)
         max_tokens = clamp_max_tokens(sampling.max_tokens, length, self.info.context_length)
-        handoff = part and disaggregated_params(part, can_transfer=self._can_transfer)
+        handoff = None
+        if isinstance(part, Phase):
+            handoff = disaggregated_params(part, can_transfer=self._can_transfer)
         return self._llm.generate_async(
             self._inputs(request),
             sampling_params(request, max_tokens, stop_token_ids, self.info.vocab_size),

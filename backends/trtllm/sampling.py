@@ -6,7 +6,8 @@ import random
 import torch
 from tensorrt_llm.llmapi import DisaggregatedParams, GuidedDecodingParams, SamplingParams
 
-from ...common.engine import Disaggregation, GenerateRequest, Sampling
+from ...common.engine import GenerateRequest, Sampling
+from ...common.engine.disaggregation import Phase
 from ...common.errors import InvalidRequest, Unsupported
 from .arguments import FULL_SAMPLER
 
@@ -86,7 +87,7 @@ def sampling_params(
     return params
 
 
-def disaggregated_params(part: Disaggregation, *, can_transfer: bool) -> DisaggregatedParams:
+def disaggregated_params(part: Phase, *, can_transfer: bool) -> DisaggregatedParams:
     if part.request_type != "context_and_generation" and not can_transfer:
         raise Unsupported(f"a {part.request_type} request needs cache_transceiver_config")
     if part.request_type != "generation_only":

@@ -20,7 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 from vllm.version import __version__ as VLLM_VERSION
 
-from ...common.config.schema import ALL_ADAPTERS, ModelConfig
+from ...common.config.schema import ModelConfig
 from ...common.engine import (
     Engine,
     EngineInfo,
@@ -31,6 +31,7 @@ from ...common.engine import (
     Step,
 )
 from ...common.engine.context import clamp_max_tokens
+from ...common.engine.reports import CacheEvent, Usage
 from ...common.engine.tensor import Tensor
 from ...common.errors import (
     EngineDead,
@@ -40,6 +41,7 @@ from ...common.errors import (
     Overloaded,
 )
 from ..shared.audio import check_audio
+from ..shared.cache_events import CacheEventReader, endpoint_for
 from ..shared.generation_rules import encode_rules, with_suppressed
 from ..shared.grammar import GrammarChecker, dead_end
 from ..shared.logprobs import read_logprobs
@@ -48,11 +50,13 @@ from ..shared.tensors import dtype_name, from_torch
 from .arguments import build_args, read_user_args
 from .dense import load_dense_layers
 from .environment import needs_rules_processor, prepare_environment
+from .kv_transfer import KvConnector, sign
 from .logs import FailureLog
 from .pooling import finish_embedding, pooling_params, pooling_tasks
 from .prompts import input_features, render
 from .sampling import check_limits, sampling_params
 from .scoring import read_prompt_logprobs
+from .usage import UsageMeter
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +69,12 @@ STATS_INTERVAL = 10.0
 
 async def start(config: ModelConfig) -> Engine:
     user_args = read_user_args(config)
+    if endpoint := endpoint_for(config):
+        user_args["kv_events_config"] = {
+            "enable_kv_cache_events": True,
+            "publisher": "zmq",
+            "endpoint": endpoint,
+        }
     adapters = stage_loras(config)
     prepare_environment(config)
     failures = FailureLog(config.scratch_dir or tempfile.mkdtemp(), user_args.get("log_level"))
@@ -72,14 +82,17 @@ async def start(config: ModelConfig) -> Engine:
         name: LoRARequest(name, number, adapter.path)
         for number, (name, adapter) in enumerate(adapters.items(), start=1)
     }
+    meter = UsageMeter()
     try:
         # The context picks the batch sizes: those of vLLM's own server, not its far smaller ones.
         llm = AsyncLLM.from_engine_args(
-            build_args(config, user_args, adapters), usage_context=UsageContext.OPENAI_API_SERVER
+            build_args(config, user_args, adapters),
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            stat_loggers=[meter.add_rank] if config.reporting.usage else None,
         )
         for lora in loras.values():
             await llm.add_lora(lora)  # One that does not fit the model fails here, not mid-batch.
-        return VllmEngine(llm, config, await llm.get_supported_tasks(), loras, failures)
+        return VllmEngine(llm, config, await llm.get_supported_tasks(), loras, failures, meter)
     except (LoadError, ImportError):
         raise
     except Exception as error:
@@ -95,12 +108,14 @@ class VllmEngine(Engine):
         tasks: Collection[str],
         loras: Mapping[str, LoRARequest],
         failures: FailureLog,
+        meter: UsageMeter,
     ) -> None:
         self._llm = llm
         self._loras = loras
         self._rules = config.generation_rules
         self._has_rules_processor = needs_rules_processor(config)
         self._failures = failures
+        self._meter = meter
         self._config = config
         self._pooling = config.checkpoint.pooling
         self._dense = load_dense_layers(config.checkpoint)
@@ -116,7 +131,16 @@ class VllmEngine(Engine):
                 f"vLLM offers only {', '.join(tasks)} for this model, not "
                 f"{config.checkpoint.task}; use the transformers engine"
             )
-        kv_cache_bytes = llm.vllm_config.cache_config.kv_cache_memory_bytes
+        cache_config = llm.vllm_config.cache_config
+        self._events = self._connector = None
+        if (endpoint := endpoint_for(config)) and cache_config.enable_prefix_caching:
+            num_ranks = llm.vllm_config.parallel_config.data_parallel_size
+            self._events = CacheEventReader(endpoint, num_ranks, config.default_adapter)
+            features.add(Feature.CACHE_EVENTS)
+        if transfer := llm.vllm_config.kv_transfer_config:
+            self._connector = KvConnector(transfer)
+            features.add(Feature.KV_TRANSFER)
+        kv_cache_bytes = cache_config.kv_cache_memory_bytes
         self.info = EngineInfo(
             version=VLLM_VERSION,
             features=frozenset(features),
@@ -146,6 +170,9 @@ class VllmEngine(Engine):
                     step = _read_step(output, prompt, num_top)
                     token_ids += step.token_ids
                     if output.finished:
+                        step = replace(
+                            step, kv_transfer_params=sign(output.kv_transfer_params, request)
+                        )
                         yield await self._grammars.finish(request, token_ids, step)
                         return
                     yield step
@@ -159,7 +186,7 @@ class VllmEngine(Engine):
     async def pool(self, request: PoolRequest) -> Tensor:
         if (task := self._pooling_tasks.get(request.output)) is None:
             return await super().pool(request)
-        lora = self._loras.get(ALL_ADAPTERS) or next(iter(self._loras.values()), None)
+        lora = self._loras.get(self._config.default_adapter or "")
         with self._translated_errors():
             params = pooling_params(request, task)
             prompt, request_id = tokens_input(request.token_ids), next(self._request_ids)
@@ -171,6 +198,12 @@ class VllmEngine(Engine):
         if request.output == Feature.EMBED:
             data = finish_embedding(data, self._pooling, self._dense)
         return from_torch(data)
+
+    def usage(self) -> Usage | None:
+        return self._meter.read(self._llm.vllm_config.cache_config)
+
+    def take_cache_events(self) -> list[CacheEvent]:
+        return self._events.take() if self._events else []
 
     async def wait_dead(self) -> str:
         # This task takes the engine's outputs, and ends as soon as its process does.
@@ -189,14 +222,16 @@ class VllmEngine(Engine):
         prompt, length = await render(self._llm, request, resend=resend)
         max_tokens = clamp_max_tokens(request.sampling.max_tokens, length, self.info.context_length)
         rules = encode_rules(self._rules, request) if self._has_rules_processor else None
-        params = sampling_params(request, max_tokens, self._grammars.stop_token_ids(request), rules)
+        transfer = self._connector and self._connector.params_for(request)
+        stop_token_ids = self._grammars.stop_token_ids(request)
+        params = sampling_params(request, max_tokens, stop_token_ids, rules, transfer)
         outputs = self._submit(prompt, params, request.adapter)
         first = await anext(outputs)
         if _has_failed(first) and request.media and not resend:
             # vLLM's two processes each cache media. A request that ends between them leaves the
             # first believing that the second has its items, and the next one for them fails.
             await outputs.aclose()
-            return await self._begin(request, resend=True)
+            return await self._begin(replace(request, disaggregation=None), resend=True)
         return first, outputs
 
     def _submit(

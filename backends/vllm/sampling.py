@@ -1,6 +1,8 @@
 # pyright: reportMissingImports=false
 """Translates a request's sampling settings into vLLM's `SamplingParams`."""
 
+from typing import Any
+
 import vllm.envs as envs
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -42,13 +44,18 @@ def check_limits(request: GenerateRequest, max_logprobs: int) -> None:
 
 
 def sampling_params(
-    request: GenerateRequest, max_tokens: int, stop_token_ids: list[int], rules: str | None = None
+    request: GenerateRequest,
+    max_tokens: int,
+    stop_token_ids: list[int],
+    rules: str | None = None,
+    kv_transfer_params: dict[str, Any] | None = None,
 ) -> SamplingParams:
     """`rules` come from `encode_rules`."""
     sampling, constraint = request.sampling, None
     if request.grammar is not None:
         constraint = StructuredOutputsParams(grammar=request.grammar)
     is_scoring_tail = sampling.prompt_logprobs_start > 1 and not request.media
+    extra = {RULES_KEY: rules, "kv_transfer_params": kv_transfer_params}
     return SamplingParams(
         max_tokens=max_tokens,
         min_tokens=min(sampling.min_tokens, max_tokens),
@@ -70,7 +77,7 @@ def sampling_params(
         prompt_logprobs=sampling.prompt_logprobs,
         skip_reading_prefix_cache=False if is_scoring_tail else None,  # See scoring.py.
         structured_outputs=constraint,
-        extra_args={RULES_KEY: rules} if rules else None,
+        extra_args={key: value for key, value in extra.items() if value} or None,
         output_kind=RequestOutputKind.DELTA,
         detokenize=False,
         skip_clone=True,

@@ -129,7 +129,7 @@ class Options(Struct, frozen=True, kw_only=True):
     model_aliases: str | None = None
     """Other names that HTTP clients may call the model, with spaces between; `*` is a wildcard."""
     stall_timeout: Annotated[float, Meta(gt=0)] = 600.0
-    # For `serve --encoder`; docs/scaling.md describes them.
+    # For `serve --encoder`; docs/encoder.md describes them.
     encoder_destinations: str = "caller,loopback"
     encoder_image_sources: str = ""
     encoder_expiry: Annotated[float, Meta(gt=0, le=86400)] = 60.0
@@ -255,6 +255,14 @@ def _text_key(hf_config: dict[str, Any]) -> str | None:
     return next((key for key in ("text_config", "llm_config") if hf_config.get(key)), None)
 
 
+class Reporting(Struct, frozen=True, kw_only=True):
+    """What the server's listeners ask of an engine. No model's settings can turn these on."""
+
+    usage: bool = False
+    cache_events: bool = False
+    """They hold the token ids of every caller's prompts."""
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     engine: str
     identity: str
@@ -278,3 +286,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """
     scratch_dir: str = ""
     """A folder for the engine's files, removed when its process ends."""
+    reporting: Reporting = Reporting()
+
+    @property
+    def default_adapter(self) -> str | None:
+        """What a request that names no adapter gets."""
+        if len(self.adapters) > 1:
+            return ALL_ADAPTERS
+        return self.adapters[0].name if self.adapters else None

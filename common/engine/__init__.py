@@ -4,9 +4,10 @@ These structs cross a process boundary, so they hold plain data. The core has va
 range and feature in a request before an engine sees it.
 """
 
+from .disaggregation import Disaggregation
 from .features import EngineInfo, Feature
 from .protocol import Engine
-from .requests import Disaggregation, GenerateRequest, Media, Modality, PoolRequest
+from .requests import GenerateRequest, Media, Modality, PoolRequest
 from .sampling import Sampling
 from .steps import FinishReason, PromptInfo, Step, TokenLogprob
 

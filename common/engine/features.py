@@ -19,6 +19,8 @@ class Feature(StrEnum):
     GRAMMAR = "constrained decoding"
     INPUT_EMBEDDINGS = "input embeddings"
     DISAGGREGATION = "disaggregated_params"
+    KV_TRANSFER = "kv_transfer_params"
+    BOOTSTRAP = "bootstrap_host, bootstrap_port and bootstrap_room"
     IMAGE = "image input"
     VIDEO = "video input"
     AUDIO = "audio input"
@@ -28,6 +30,7 @@ class Feature(StrEnum):
     CLASSIFY_TOKENS = "token classification"
     ENCODE_IMAGES = "encoding images for another server"
     MOONCAKE = "Mooncake transfers"
+    CACHE_EVENTS = "KV cache events"
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

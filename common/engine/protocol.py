@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 
 from ..errors import Unsupported
 from .features import EngineInfo, Feature
+from .reports import CacheEvent, Usage
 from .requests import GenerateRequest, PoolRequest
 from .steps import Step
 from .tensor import Tensor
@@ -32,6 +33,14 @@ class Engine:
 
     async def write_remote(self, request: RemoteWrite) -> None:
         raise Unsupported(f"this model does not support {Feature.MOONCAKE}")
+
+    def usage(self) -> Usage | None:
+        """None if the engine has no KV cache, or does not tell."""
+        return None
+
+    def take_cache_events(self) -> list[CacheEvent]:
+        """What the prefix cache gained and lost since the last call."""
+        return []
 
     async def wait_dead(self) -> str:
         """Return the cause once the engine can serve no more requests."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .disaggregation import Disaggregation
 from .features import Feature
 from .sampling import Sampling
 from .tensor import Tensor
@@ -20,15 +21,6 @@ class Media(Struct, frozen=True):
     """A hash of the content, for cache keys."""
     rate: float = 0.0
     """Frames or samples a second, of `data` as it is."""
-
-
-class Disaggregation(Struct, frozen=True, kw_only=True):
-    """This request's part in TensorRT-LLM's prefill/decode split."""
-
-    request_type: Literal["context_and_generation", "context_only", "generation_only"]
-    context_request_id: str = ""
-    first_token_ids: tuple[int, ...] = ()
-    opaque_state: bytes = b""
 
 
 class GenerateRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):

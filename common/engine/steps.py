@@ -1,6 +1,6 @@
 """What an engine yields while it generates."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -33,3 +33,5 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
     prompt: PromptInfo | None = None
     """Set once, no later than the first token."""
     finish_reason: FinishReason | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    """On a prefill's last step, where its decode can fetch the cache."""

@@ -69,7 +69,9 @@ class SequenceDecoder:
             events = [*(events or ()), *self._finish(self._parser, reason, matched)]
         self._num_tokens += len(token_ids)
         progress = self._prompt, self._num_tokens, reason, matched, self._prompt_token_ids
-        return Output(self._index, token_ids, text, events, logprobs, *progress)
+        return Output(
+            self._index, token_ids, text, events, logprobs, *progress, step.kv_transfer_params
+        )
 
     def _finish(self, parser: Parser, reason: str, matched: str | int | None) -> list[Event]:
         # A stop string says nothing of whether the model had finished.

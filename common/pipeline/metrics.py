@@ -50,13 +50,15 @@ INTER_TOKEN_TIME = Histogram(
 
 
 class Totals:
-    """One model's counts, for GetMetrics."""
+    """One model's counts, for GetMetrics and the gateways' gauges."""
 
     def __init__(self) -> None:
         self.prompt_tokens = 0
         self.generated_tokens = 0
         self.tokens_per_second = 0.0
         """Of the latest request that generated."""
+        self.num_running = 0
+        """The sequences of the open requests that have had a token."""
 
 
 class RequestRecord:
@@ -83,6 +85,7 @@ class RequestRecord:
             self.prompt = output.prompt
             WAITING.dec()
             RUNNING.inc()
+            self._totals.num_running += self._num_sequences
         self.num_tokens += len(output.token_ids)
         if output.finish_reason:
             self._finish_reasons.append(output.finish_reason)
@@ -104,6 +107,7 @@ class RequestRecord:
             WAITING.dec()
         else:
             RUNNING.dec()
+            self._totals.num_running -= self._num_sequences
             TIME_TO_FIRST_TOKEN.observe(self._first_token_at - self._started_at)
             fields["ttft_ms"] = round((self._first_token_at - self._started_at) * 1000)
             if (num_gaps := self.num_tokens / self._num_sequences - 1) > 0:

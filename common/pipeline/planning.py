@@ -9,12 +9,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from ..chat.messages import Chat
-from ..config.schema import ALL_ADAPTERS, ModelConfig
+from ..config.schema import ModelConfig
 from ..constraints.checks import OutputWatcher
 from ..constraints.compiler import CompiledGrammar
 from ..constraints.turn_request import TurnRequest, request_turn
 from ..engine import EngineInfo, Feature, GenerateRequest, Sampling
 from ..engine.context import output_limit
+from ..engine.disaggregation import Bootstrap, for_sibling
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest, Unsupported
 from ..parsing import starts_in_reasoning
@@ -104,14 +105,17 @@ class Planner:
             media=prompt.media,
             embeddings=embeddings,
             adapter=self._choose_adapter(request.adapter),
-            disaggregation=request.disaggregation,
-            group=next(self._groups) if request.n > 1 else 0,
+            group=next(self._groups) if request.n > 1 and not request.disaggregation else 0,
         )
         thinking = self._plan_thinking(request, opening, sampling)
         needs_text = request.detokenize or turn is not None  # The output may have to be validated.
         plans = [
             Plan(
-                replace(shared, sampling=for_sequence(sampling, index)),
+                replace(
+                    shared,
+                    sampling=for_sequence(sampling, index),
+                    disaggregation=for_sibling(request.disaggregation, index),
+                ),
                 self._new_decoder(index, request, prompt, sampling, needs_text),
                 thinking,
             )
@@ -180,6 +184,8 @@ class Planner:
             raise Unsupported("a thinking budget needs a prompt of text or ids, not embeddings")
         if self._info.is_encoder_decoder:
             raise Unsupported("an encoder-decoder model takes no thinking budget; send none")
+        if isinstance(request.disaggregation, Bootstrap):
+            raise Unsupported("SGLang's decode cannot resume after a thinking budget; send none")
         row = for_prompt(formats.reasoning, prompt)
         return ThinkingBudget(budget, row, row.opened_by(prompt), answer_grammar=None)
 
@@ -214,9 +220,9 @@ class Planner:
         names = [adapter.name for adapter in self._config.adapters]
         if name in names:
             return name
-        if name is None and names:
-            return ALL_ADAPTERS if len(names) > 1 else names[0]
-        if name in (None, BASE_MODEL):
+        if name is None:
+            return self._config.default_adapter
+        if name == BASE_MODEL:
             return None
         raise InvalidRequest(
             f"no LoRA adapter is named {name[:100]!r}; choose from {[*names, BASE_MODEL]}"

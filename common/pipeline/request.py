@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..chat.messages import Chat, Tool
 from ..constraints import Constraint, ToolChoice
@@ -71,6 +72,7 @@ class Output:
     matched_stop: str | int | None = None
     prompt_token_ids: Sequence[int] = ()
     """As sent to the engine, so with one placeholder for each media item."""
+    kv_transfer_params: dict[str, Any] | None = None
 
     @property
     def parsed(self) -> list[Event]:

@@ -75,9 +75,14 @@ def _continue_after(
         prompt_logprobs=None,
     )
     text = request.text and request.text + Detokenizer(tokenizer).feed(generated)
-    # No longer in a group, as its prompt is now its own.
+    # No longer in a group or paired with a prefill, as its prompt is now its own.
     return replace(
-        request, token_ids=request.token_ids + generated, text=text, sampling=sampling, group=0
+        request,
+        token_ids=request.token_ids + generated,
+        text=text,
+        sampling=sampling,
+        group=0,
+        disaggregation=None,
     )
 
 

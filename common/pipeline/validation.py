@@ -8,6 +8,7 @@ import numpy as np
 
 from ..config.schema import ModelConfig
 from ..engine import EngineInfo, Feature, Modality, Sampling
+from ..engine.disaggregation import KvTransfer
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest, Unsupported
 from .request import Request
@@ -38,6 +39,8 @@ HINTS = {
     Feature.CLASSIFY_TOKENS: "load a token classification model",
     Feature.ENCODE_IMAGES: "set the option task:encode_images",
     Feature.MOONCAKE: "use --engine sglang with encoder_transfer_backend: mooncake",
+    Feature.KV_TRANSFER: "leave it out, or use --engine vllm with a kv_transfer_config",
+    Feature.BOOTSTRAP: "leave them out, or use --engine sglang with a disaggregation_mode",
 }
 
 
@@ -81,7 +84,9 @@ class Validator:
             size = len(request.constraint.source.encode())
             self._limits.check("max_grammar_bytes", size, "bytes of grammar")
         if request.disaggregation:
-            self.require(Feature.DISAGGREGATION)
+            self.require(request.disaggregation.feature)
+        if request.n > 1 and isinstance(request.disaggregation, KvTransfer):
+            raise InvalidRequest("kv_transfer_params can be used only once; leave it out, or n")
         self._check_media(request)
 
     def check_sampling(self, sampling: Sampling) -> None:

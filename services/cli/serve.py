@@ -84,6 +84,14 @@ def serve(
             help="A proxy's or container's name for this server, or * for all; repeatable.",
         ),
     ] = None,
+    public_metrics: Annotated[
+        bool,
+        typer.Option(
+            "--public-metrics",
+            envvar="ENGINEBAY_PUBLIC_METRICS",
+            help="Let a scraper read /metrics with no token.",
+        ),
+    ] = False,
     addr: Annotated[
         str | None, _address(f"Where gRPC listens [default: {DEFAULT_ADDRESS}].")
     ] = None,
@@ -154,6 +162,7 @@ def serve(
             max_message_bytes=(max_message_mib or (256 if encoder else 50)) * MIB,
             cors_origins=tuple(map(_read_origin, cors_origin or ())),
             allowed_hosts=tuple(map(_read_host, allowed_host or ())),
+            public_metrics=public_metrics,
         )
     except (LoadError, ValueError) as error:
         fail(str(error))

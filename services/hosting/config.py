@@ -52,3 +52,4 @@ class ServerConfig:
     """The web pages that may call the HTTP API."""
     allowed_hosts: tuple[str, ...] = ()
     """The names, besides this machine's own, by which clients may reach it."""
+    public_metrics: bool = False

@@ -6,10 +6,12 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from msgspec.structs import replace
+
 from ...backends.process.supervisor import SupervisedEngine
 from ...common import allocator
 from ...common.budget import MemoryBudget
-from ...common.config.schema import ModelSpec
+from ...common.config.schema import ModelSpec, Reporting
 from ...common.errors import EnginebayError, EngineDead, LoadError, NotLoaded
 from ...common.lanes import LaneExecutor
 from ...common.limits import Limits
@@ -37,10 +39,11 @@ class Delegate(Protocol):
 
 
 class ModelHost:
-    def __init__(self, engine: str) -> None:
+    def __init__(self, engine: str, reporting: Reporting) -> None:
         asyncio.get_running_loop().set_default_executor(LaneExecutor())
         allocator.map_large_blocks()
         self.engine = engine
+        self._reporting = reporting
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Set when the engine keeps dying. The process then exits, so that it is restarted."""
         self.last_load_failed = False
@@ -158,7 +161,7 @@ class ModelHost:
         # A mistake in the new model's name or options leaves the old one serving.
         config, revision = await loading.resolve_config(spec, self.engine)
         await self._unload()
-        model = await loading.load_model(config, revision)
+        model = await loading.load_model(replace(config, reporting=self._reporting), revision)
         self._model, self._spec = model, spec
         self._watch(cast(SupervisedEngine, model.engine), spec)
         self.on_change()

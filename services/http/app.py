@@ -14,11 +14,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ...common.engine import Feature
 from ...common.pipeline.metrics import REGISTRY
 from ..hosting.config import ServerConfig
 from ..hosting.host import ModelHost
 from . import chat, completions, messages, pooling, responses, tokens
-from .edge import HEALTH_PATH, MESSAGES_PATH, Edge, error_response
+from .edge import HEALTH_PATH, MESSAGES_PATH, METRICS_PATH, Edge, error_response
+from .gauges import GatewayGauges
 from .shared.body import Body
 from .shared.errors import NotFound, WrongMethod, translate
 from .shared.models import choose_adapter, served_names
@@ -75,7 +77,7 @@ def _routes(host: ModelHost) -> list[Route]:
         Route("/v1/models", status.models),
         Route("/v1/models/{name:path}", status.model),
         Route(HEALTH_PATH, status.health),
-        Route("/metrics", status.metrics),
+        Route(METRICS_PATH, status.metrics),
         Route("/", _signpost),
     ]
 
@@ -136,13 +138,18 @@ class _Status:
 
     async def metrics(self, request: Request) -> Response:
         text = prometheus_client.generate_latest(REGISTRY)
+        if self._host.is_ready:
+            text += prometheus_client.generate_latest(GatewayGauges(self._host.model))
         return Response(text, media_type="text/plain; version=0.0.4")
 
     def _describe(self, name: str) -> dict[str, Any]:
+        model = self._host.model
+        # By this smg tells which engine's fields pair a prefill with a decode.
+        is_half = model.info.features & {Feature.KV_TRANSFER, Feature.BOOTSTRAP}
         return {
             "id": name,
             "object": "model",
             "created": self._started_at,
-            "owned_by": "enginebay",
-            "max_model_len": self._host.model.info.context_length,
+            "owned_by": model.config.engine if is_half else "enginebay",
+            "max_model_len": model.info.context_length,
         }

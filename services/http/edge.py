@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # Probes and load balancers cannot send a token, and learn only whether a model is loaded.
 HEALTH_PATH = "/health"
+METRICS_PATH = "/metrics"
 MESSAGES_PATH = "/v1/messages"
 GRACE_SECONDS = 30.0
 MIN_RATE = 32 * 1024
@@ -35,6 +36,7 @@ class Edge:
         self._app = app
         self._config = config
         self._max_body_bytes = config.max_message_bytes
+        self._open_paths = {HEALTH_PATH, METRICS_PATH} if config.public_metrics else {HEALTH_PATH}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_started = False
@@ -47,7 +49,7 @@ class Edge:
         request = Request(scope, receive)
         try:
             async with AsyncExitStack() as held:
-                if scope["path"] != HEALTH_PATH:
+                if scope["path"] not in self._open_paths:
                     check_access(request.headers, self._config)
                     request.state.body = await self._admit(request, held)
                 await self._serve_while_connected(scope, receive, send_noting_start)

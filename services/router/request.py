@@ -7,7 +7,8 @@ from google.protobuf.message import Message
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from ...common.constraints import Constraint
-from ...common.engine import Disaggregation, Sampling
+from ...common.engine import Sampling
+from ...common.engine.disaggregation import Phase
 from ...common.errors import InvalidRequest, Unsupported
 from ...common.media.inline import InlineMedia
 from ...common.pipeline.request import Request
@@ -176,7 +177,7 @@ def _read_adapter(message: pb.GenerateRequest, model: "Model") -> str | None:
     return names[position]
 
 
-def _read_disaggregation(message: pb.GenerateRequest) -> Disaggregation | None:
+def _read_disaggregation(message: pb.GenerateRequest) -> Phase | None:
     if not message.HasField("disaggregated_params"):
         return None
     params = message.disaggregated_params
@@ -184,7 +185,7 @@ def _read_disaggregation(message: pb.GenerateRequest) -> Disaggregation | None:
         raise InvalidRequest(f"disaggregated_params.request_type cannot be {params.request_type}")
     context = params.context_phase_params
     has_context = params.HasField("context_phase_params")
-    return Disaggregation(
+    return Phase(
         request_type=PHASES[params.request_type],
         context_request_id=params.ctx_request_id,
         first_token_ids=(context.first_gen_token_id,) if has_context else (),

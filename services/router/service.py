@@ -4,18 +4,20 @@ import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
+from ...backends.process.supervisor import SupervisedEngine
 from ...common.engine import Feature
 from ...common.errors import EnginebayError, EngineDead, Interrupted, InvalidRequest, NotLoaded
 from ..grpc.floats import merge_floats
 from ..grpc.rpc import add_service
 from ..hosting.host import ModelHost
 from .generation import Generation
+from .kv_events import NoEvents, write_batch
 from .request import refuse_unsupported
 from .tokenizer_bundle import zip_tokenizer
 
@@ -133,6 +135,21 @@ class RouterServicer:
             end = start + CHUNK_BYTES
             sha256 = hashlib.sha256(data).hexdigest() if end >= len(data) else ""
             yield common_pb2.GetTokenizerChunk(data=data[start:end], sha256=sha256)
+
+    async def SubscribeKvEvents(
+        self, request: common_pb2.SubscribeKvEventsRequest, context: Any
+    ) -> AsyncGenerator[common_pb2.KvEventBatch, None]:
+        """Each stream begins with a clearing and the whole cache, so none needs a replay."""
+        with self._model() as model:
+            if Feature.CACHE_EVENTS not in model.info.features:
+                raise NoEvents(
+                    f"{model.config.name} on {model.config.engine} sends no KV cache events; they "
+                    "need a prefix cache, and no kv_events_config of your own"
+                )
+            number = request.start_sequence_number
+            async with aclosing(cast(SupervisedEngine, model.engine).follow_cache()) as batches:
+                async for events in batches:
+                    yield write_batch(number := (number + 1) % 2**64, events)
 
     @contextmanager
     def _model(self) -> Iterator["Model"]:

@@ -6,6 +6,7 @@ import os
 import signal
 from typing import Protocol
 
+from ...common.config.schema import Reporting
 from ...common.errors import LoadError
 from ..hosting.config import Address, ServerConfig
 from ..hosting.host import ModelHost
@@ -41,7 +42,7 @@ async def serve(config: ServerConfig) -> int:
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    host = ModelHost(config.engine)
+    host = ModelHost(config.engine, Reporting(usage=bool(config.http), cache_events=config.router))
     try:
         listeners = await _listen(config, host)
     except OSError as error:

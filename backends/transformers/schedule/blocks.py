@@ -2,7 +2,7 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
@@ -16,6 +16,8 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.max_idle = max_idle
         self.num_touched = 0
+        self.on_drop: Callable[[bytes], None] = lambda _: None
+        """Called with each key that `find` stops knowing."""
         self._users: dict[int, int] = {}
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -40,7 +42,7 @@ class BlockPool:
             len(self._idle) >= self.max_idle or self.num_touched == self.num_blocks
         ):
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            self._drop(block)
         else:
             block = self.num_touched
             self.num_touched += 1
@@ -72,9 +74,14 @@ class BlockPool:
         return True
 
     def forget(self, key: bytes) -> None:
-        if (block := self._block_of.pop(key, None)) is None:
+        if (block := self.find(key)) is None:
             return
-        del self._key_of[block]
+        self._drop(block)
         if block in self._idle:
             del self._idle[block]
             heapq.heappush(self._free, block)
+
+    def _drop(self, block: int) -> None:
+        key = self._key_of.pop(block)
+        del self._block_of[key]
+        self.on_drop(key)

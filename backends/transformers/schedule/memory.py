@@ -11,6 +11,7 @@ All three are cached under the same keys. A prefix can be reused if every pool s
 
 import hashlib
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..batch.sequence import Chunk, Sequence
@@ -53,6 +54,8 @@ class CacheManager:
         self.block_size = block_size
         self.full, self.sliding, self.states = full, sliding, states
         self.pools = [pool for pool in (full, sliding, states) if pool]
+        self.on_publish: Callable[[Sequence, int], None] = lambda *_: None
+        """Called with the index of each block that full attention's cache gains."""
         self._window = window
 
     def match(self, sequence: Sequence) -> Hit:
@@ -141,7 +144,8 @@ class CacheManager:
         keys = sequence.block_keys
         num_full = min(sequence.num_computed // self.block_size, len(keys))
         for index in range(start // self.block_size, num_full):
-            self.full.publish(sequence.blocks[index], keys[index])
+            if self.full.publish(sequence.blocks[index], keys[index]):
+                self.on_publish(sequence, index)
             if self.sliding:
                 self.sliding.publish(sequence.window_blocks[index], keys[index])
         if self.sliding:

@@ -52,7 +52,12 @@ def read_requests(body: TextBody, model: "Model") -> list[Request]:
     prompts = _with_suffix(_read_prompts(body), body, model.codec.infill)
     model.config.limits.check("max_choices", len(prompts) * body.n, "choices (prompts times n)")
     sampling = _read_sampling(body, model)
-    return [body.to_request(model, prompt=prompt, sampling=sampling) for prompt in prompts]
+    if body.kv_transfer_params and prompts[1:]:
+        raise InvalidRequest("kv_transfer_params is for one prompt; send each by itself")
+    return [
+        body.to_request(model, prompt=prompt, sampling=sampling, first_sequence=position * body.n)
+        for position, prompt in enumerate(prompts)
+    ]
 
 
 def _with_suffix(prompts: Prompts, body: TextBody, infill: Infill | None) -> Prompts:

@@ -26,6 +26,7 @@ from ....common.parsing import (
 )
 from ....common.pipeline.reply_meter import ReplyMeter
 from ....common.pipeline.request import Output, Request
+from .pairing import write_pairing
 from .wire import EventStream, Json, JsonObject, named_event
 
 if TYPE_CHECKING:
@@ -87,7 +88,8 @@ async def respond(
     async with aclosing(outputs):
         collected = [output async for output in outputs]
     blocks = await asyncio.to_thread(_whole_blocks, collected)
-    return await asyncio.to_thread(Json, await writer.write_whole(blocks, collected))
+    reply = await writer.write_whole(blocks, collected) | write_pairing(collected[-1:])
+    return await asyncio.to_thread(Json, reply)
 
 
 async def _metered(

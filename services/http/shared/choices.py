@@ -20,6 +20,7 @@ from ....common.pipeline.streams import interleave
 from .body import Int64
 from .errors import openai_error
 from .generation import GenerationBody, any_object, new_request, schema_constraint
+from .pairing import write_pairing
 from .wire import EventStream, Json, JsonObject, data_event
 
 if TYPE_CHECKING:
@@ -115,7 +116,8 @@ class ChoicesReply:
 
     def write_whole(self, sequences: dict[int, list[Output]]) -> JsonObject:
         choices = [self._choice_at(index).whole(sequences[index]) for index in sorted(sequences)]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        pairing = write_pairing([outputs[-1] for outputs in sequences.values()])
+        return self._head | {"choices": choices, "usage": self._usage()} | pairing
 
     async def _chunks(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self.outputs()) as outputs:

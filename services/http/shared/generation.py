@@ -12,8 +12,9 @@ from ....common.constraints import Constraint
 from ....common.engine import Sampling
 from ....common.errors import InvalidRequest
 from ....common.pipeline.request import Output, Request
-from .body import Body, Int64
+from .body import Int64
 from .models import choose_adapter
+from .pairing import PairingBody
 
 if TYPE_CHECKING:
     from ....common.pipeline.model import Model
@@ -46,7 +47,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     structural_tag: str | None = None
 
 
-class GenerationBody(Body, kw_only=True):
+class GenerationBody(PairingBody, kw_only=True):
     """A sampling field that is None takes the model's default. Extensions use vLLM's names."""
 
     constraints: ClassVar[frozenset[str]] = frozenset(CONSTRAINTS.split())
@@ -99,7 +100,12 @@ def read_sampling(body: GenerationBody, model: "Model", **own: int | None) -> Sa
 
 
 def new_request(
-    body: GenerationBody, model: "Model", *, output_format: Constraint | None, **fields: Any
+    body: GenerationBody,
+    model: "Model",
+    *,
+    output_format: Constraint | None,
+    first_sequence: int = 0,
+    **fields: Any,
 ) -> Request:
     """`output_format` is the protocol's own constraint, and `fields` are those of `Request`."""
     if body.thinking_token_budget != NO_LIMIT:
@@ -108,6 +114,7 @@ def new_request(
         constraint=_only_constraint(body, output_format),
         ignore_eos=body.ignore_eos,
         adapter=choose_adapter(body.model, model.config),
+        disaggregation=body.read_pairing(first_sequence),
         **fields,
     )
 

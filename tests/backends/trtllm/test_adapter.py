@@ -16,7 +16,8 @@ from enginebay.backends import start_engine
 from enginebay.common.config.engines import ENGINE_TABLE
 from enginebay.common.config.resolve import resolve
 from enginebay.common.config.schema import LoraAdapter, ModelSpec
-from enginebay.common.engine import Disaggregation, Feature, GenerateRequest, Media, Sampling
+from enginebay.common.engine import Feature, GenerateRequest, Media, Sampling
+from enginebay.common.engine.disaggregation import Phase
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import EngineDead, EngineError, InvalidRequest, LoadError, Unsupported
 from tests.backends.trtllm import stand_in
@@ -237,12 +238,12 @@ async def test_lora_on_a_module_that_the_engine_lacks_is_refused(load, tmp_path)
 
 
 async def test_disaggregation(trt, load):
-    prefill = {"disaggregation": Disaggregation(request_type="context_only")}
+    prefill = {"disaggregation": Phase(request_type="context_only")}
     with pytest.raises(Unsupported, match="cache_transceiver_config"):
         await run(trt, extra=prefill)
     engine = await load(cache_transceiver_config={"backend": "DEFAULT"})
     assert await run(engine, extra=prefill) == ([101], "length")
-    decode = Disaggregation(
+    decode = Phase(
         request_type="generation_only",
         context_request_id="12",
         first_token_ids=(101,),

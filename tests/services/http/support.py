@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import anthropic
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from urllib3.connection import HTTPConnection
 
 from enginebay.common.config.schema import LoraAdapter, Options
@@ -102,3 +103,29 @@ def rejected(status, *words):
     assert error.status_code == status, error
     assert set(error.body) == {"message", "type", "param", "code"}
     assert all(word in error.body["message"] for word in words), error
+
+
+def read_gauges(server):
+    """The samples that a Kubernetes gateway reads, by name without `vllm:`. It sends no token."""
+    status, text = fetch_text(server, "/metrics", headers={})
+    assert status == 200, text
+    samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
+    return {each.name[5:]: each for each in samples if each.name.startswith("vllm:")}
+
+
+def check_gauges_follow_the_load(server):
+    """For a server with --public-metrics, whose batch holds one sequence."""
+
+    def load():
+        gauges = read_gauges(server)
+        names = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
+        return [gauges[name].value for name in names] if names[-1] in gauges else []
+
+    body = {"prompt": [20] * 300, "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    with contextlib.ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(sent(server, "/v1/completions", body))
+        share = wait_until(lambda: (now := load())[:2] == [1, 2] and now[2], 120)
+        sizes = read_gauges(server)["cache_config_info"].labels
+        assert 290 <= share * int(sizes["block_size"]) * int(sizes["num_gpu_blocks"]) <= 2048
+    wait_until(lambda: load() == [0, 0, 0], 120)

@@ -48,7 +48,7 @@ def test_a_real_server_refuses_before_it_does_anything():
         def status(path, body=None, **headers):
             return fetch_text(server, path, body, {"content-type": "text/plain"} | headers)[0]
 
-        assert status("/v1/completions", {"prompt": "Hi"}, origin="https://site.example") == 403
-        assert status("/v1/models", host="site.example") == 403
+        by_origin = status("/v1/completions", {"prompt": "Hi"}, origin="https://site.example")
+        assert (by_origin, status("/v1/models", host="site.example")) == (403, 403)
         assert status("/v1/models", host="proxy.example:443") == 200
         assert status("/health", host="site.example") == 503

@@ -213,20 +213,18 @@ def test_a_final_message_can_be_continued(server, client):
     assert post(server, "/detokenize", tokens=tokens)["prompt"].endswith("The sky")
 
 
-def test_a_middle_that_the_client_laid_out_ends_as_ours_does(server, client):
+def test_a_middle_that_the_client_laid_out_ends_as_ours_does(client):
     text = script("a + b<|fim_pad|>junk")
     written = f"<|fim_prefix|>{text}<|fim_suffix|><|fim_middle|>"
-    own = client.completions.create(model="m", prompt=written)
-    ours = client.completions.create(model="m", prompt=text, suffix="")
-    assert own.usage.prompt_tokens == ours.usage.prompt_tokens
-    assert own.choices[0].text == ours.choices[0].text == "a + b"
+    assert client.completions.create(model="m", prompt=written).choices[0].text == "a + b"
     assert client.completions.create(model="m", prompt=text).choices[0].text.endswith("junk")
 
 
-def test_a_suffix_is_sent_in_the_middle_format(server, client):
+@pytest.mark.parametrize("suffix", ["END", ""], ids=["text", "empty"])
+def test_a_suffix_is_sent_in_the_middle_format(server, client, suffix):
     prompt = script("a + b<|fim_pad|>junk")
-    reply = client.completions.create(model="m", prompt=prompt, suffix="END")
-    written = f"<|fim_prefix|>{prompt}<|fim_suffix|>END<|fim_middle|>"
+    reply = client.completions.create(model="m", prompt=prompt, suffix=suffix)
+    written = f"<|fim_prefix|>{prompt}<|fim_suffix|>{suffix}<|fim_middle|>"
     assert reply.usage.prompt_tokens == post(server, "/tokenize", prompt=written)["count"]
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("a + b", "stop")
     with rejected(400, "suffix", "text"):

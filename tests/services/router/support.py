@@ -10,6 +10,7 @@ from unittest.mock import Mock
 
 import grpc
 import openai
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from enginebay.backends import start_engine
@@ -19,6 +20,7 @@ from enginebay.services.grpc.rpc import Stub
 from enginebay.services.hosting.host import ModelHost
 from enginebay.services.hosting.loading import read_config
 from enginebay.services.localai.client import CHANNEL_OPTIONS, free_address, spawned
+from enginebay.services.router.service import SERVICE
 from tests.harness import read_url, wait_until
 
 
@@ -49,14 +51,19 @@ async def serve_here(spec, add, service):
 
 
 class Gateway:
-    def __init__(self, address):
+    def __init__(self, address, log_path):
         self.address = address
+        self._log_path = log_path
         self.client = openai.OpenAI(
             base_url=f"http://{address}/v1",
             api_key="unused",
             max_retries=0,  # Any retry must be the gateway's.
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
 
     def get(self, path):
         return read_url(f"http://{self.address}{path}", timeout=5)
@@ -77,7 +84,8 @@ def run_gateway(addresses, *args):
         *("--host", "127.0.0.1", "--port", address.rpartition(":")[2]),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_address().rpartition(":")[2]),
         *("--mesh-host", "127.0.0.1", "--policy", "round_robin"),
-        *("--worker-urls", *(f"grpc://{each}" for each in addresses), *args),
+        *(["--worker-urls", *(f"grpc://{each}" for each in addresses)] if addresses else []),
+        *args,
     ]
     # A closed port, so that smg never asks the hub for a tokenizer.
     env = os.environ | {"HF_ENDPOINT": f"http://{free_address()}", "NO_PROXY": "127.0.0.1"}
@@ -86,9 +94,73 @@ def run_gateway(addresses, *args):
         spawned(command, env=env, stdout=log, stderr=log) as process,
     ):
         try:
-            yield Gateway(address)
+            yield Gateway(address, Path(log.name))
         except Exception as error:
             error.add_note(f"smg's log ends:\n{Path(log.name).read_text()[-4000:]}")
             raise
         finally:
             process.kill()  # It would drain for seconds.
+
+
+class CacheWatcher:
+    """A subscriber that rebuilds a worker's cached prefixes from its events."""
+
+    def __init__(self, server, start=0):
+        request = common_pb2.SubscribeKvEventsRequest(start_sequence_number=start)
+        self._stream = Stub(server.channel, SERVICE).SubscribeKvEvents(request, timeout=300)
+        self.number, self.prefixes = start, {}
+
+    def holds(self, token_ids):
+        return tuple(token_ids) in self.prefixes.values()
+
+    def read_until(self, condition):
+        while not condition():
+            batch = next(self._stream)
+            assert batch.sequence_number == self.number + 1
+            self.number = batch.sequence_number
+            for event in batch.events:
+                self._apply(event)
+
+    def close(self):
+        self._stream.cancel()
+
+    def _apply(self, event):
+        if event.HasField("cleared"):
+            self.prefixes = {}
+        for each in event.removed.block_hashes:
+            del self.prefixes[each]
+        has_parent = event.stored.HasField("parent_block_hash")
+        prefix = self.prefixes[event.stored.parent_block_hash] if has_parent else ()
+        for block in event.stored.blocks:
+            assert block.block_size == len(block.token_ids) == 16
+            prefix = self.prefixes[block.block_hash] = (*prefix, *block.token_ids)
+
+
+def warm(server, token_ids):
+    """Put a prompt in a worker's cache, and return how many of its tokens were there before."""
+    request = generate_request(token_ids, max_tokens=1)
+    (response,) = Stub(server.channel, SERVICE).Generate(request, timeout=300)
+    return response.complete.cached_tokens
+
+
+def check_events_follow_the_cache(server, draw_prompt):
+    """Storing, a late subscriber, removal and a restart. Prompts must have over 256 tokens."""
+    with contextlib.closing(CacheWatcher(server)) as watcher:
+        warm(server, first := draw_prompt())
+        watcher.read_until(lambda: watcher.holds(first[:256]))
+        with contextlib.closing(CacheWatcher(server, start=41)) as late:
+            late.read_until(lambda: late.holds(first[:256]))
+
+        for _ in range(100):
+            warm(server, last := draw_prompt())
+            watcher.read_until(lambda: watcher.holds(last[:256]))
+            if not watcher.holds(first[:16]):
+                break
+        assert not watcher.holds(first[:16])
+        assert warm(server, last) >= 256
+        assert warm(server, first) < 16
+
+        server.engine_process().kill()
+        watcher.read_until(lambda: not watcher.prefixes)
+        assert warm(server, last) == 0
+        watcher.read_until(lambda: watcher.holds(last[:256]))

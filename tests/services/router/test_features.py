@@ -11,7 +11,8 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 from transformers import AutoModelForCausalLM
 
 from enginebay.common.config.schema import LoraAdapter, ModelSpec
-from enginebay.common.engine import Disaggregation, Sampling
+from enginebay.common.engine import Sampling
+from enginebay.common.engine.disaggregation import Phase
 from enginebay.services.router.request import read_request
 from enginebay.services.router.service import SERVICE, add_router
 from tests import tiny_models
@@ -113,7 +114,7 @@ async def test_disaggregated_params_reach_the_seam(worker):
     context = {"first_gen_token_id": 0, "kv_cache_blocks": b"state"}
     params = {"request_type": 2, "ctx_request_id": "7", "context_phase_params": context}
     request = read_request(generate_request(PROMPT, disaggregated_params=params), worker[1])
-    assert request.disaggregation == Disaggregation(
+    assert request.disaggregation == Phase(
         request_type="generation_only",
         context_request_id="7",
         first_token_ids=(0,),
