@@ -98,7 +98,7 @@ class Exchange:
         self._settle(req_id)
         return [(receiver, frames) for frames in meeting.results.values() if is_new]
 
-    def claim(self, req_id: str) -> list[Frames]:
+    def claim(self, req_id: str) -> dict[Part, Frames]:
         """Take a request's results, for a caller that says where they go."""
         meeting = self._meetings.get(req_id)
         if meeting is None or meeting.num_encoding or not meeting.results:
@@ -106,7 +106,7 @@ class Exchange:
                 "no embeddings wait under this req_id; call Send once, after Encode has returned "
                 f"and within encoder_expiry ({self._options.encoder_expiry:g} s)"
             )
-        return list(self._close(req_id).results.values())
+        return self._close(req_id).results
 
     def _open(self, req_id: str) -> Meeting:
         if req_id not in self._meetings:

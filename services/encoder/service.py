@@ -88,10 +88,17 @@ class EncoderServicer:
             model.validator.require(Feature.MOONCAKE, "session_id")
             # A session is the HOST:PORT that Mooncake will connect to.
             state.allowlist.admit_url(request.session_id, caller)
-        for frames in state.exchange.claim(request.req_id):
+        for part, frames in state.exchange.claim(request.req_id).items():
             if is_mooncake and frames[1:]:
                 write = RemoteWrite(frames[1], request.session_id, request.buffer_address)
-                await model.engine.write_remote(write)
+                try:
+                    await model.engine.write_remote(write)
+                except BaseException as error:
+                    if not isinstance(error, EnginebayError):
+                        error = Interrupted("the Send call ended before its bytes were written")
+                    report = error_frames(part, error, model.config.options)
+                    state.pusher.push_later([(receiver, report)])
+                    raise
             await state.pusher.push([(receiver, frames[:1] if is_mooncake else frames)])
         return pb.SendResponse()
 

@@ -17,7 +17,7 @@ from smg_grpc_proto.generated import sglang_encoder_pb2 as pb
 
 from enginebay.common.config.schema import ModelSpec
 from enginebay.common.engine import Feature
-from enginebay.common.errors import LoadError
+from enginebay.common.errors import EngineError, LoadError
 from enginebay.services.encoder.embedder import Embedder
 from enginebay.services.encoder.service import SERVICE, add_encoder
 from enginebay.services.grpc.rpc import Stub
@@ -160,7 +160,7 @@ async def test_send_claims_a_result_once(start, new_rank, assert_embeds):
 
 
 async def test_mooncake_takes_the_bytes_and_zeromq_the_header(start, new_rank):
-    """This ends at the seam: Mooncake itself is not run."""
+    """This ends at the seam: tests/fleet runs Mooncake itself."""
     encoder, rank, writes = (
         await start("encoder_destinations:127.0.0.1"),
         new_rank(),
@@ -181,6 +181,16 @@ async def test_mooncake_takes_the_bytes_and_zeromq_the_header(start, new_rank):
         8,
     )
     assert (message.shape, message.embedding) == ([6, 384], None)
+
+    async def fail(write):
+        raise EngineError("the write failed")
+
+    model.engine.write_remote = fail
+    await encoder.encode(num_parts=3, part_idx=2)
+    with refused(Code.INTERNAL, "the write failed"):
+        await encoder.send(rank, session_id="127.0.0.1:1", buffer_address=8)
+    message = await rank.receive()
+    assert (message.part_idx, message.error_code, message.error_msg) == (2, 500, "the write failed")
 
 
 async def test_only_allowed_destinations_are_served(start, new_rank, assert_embeds):
