@@ -13,15 +13,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import psutil
 
+from ..shared.exits import LAST_WORDS, is_alive
+
 GRACE_SECONDS = 1.5
 
 # The group's leader waits on a pipe that only we can write to. The kernel closes it however we
-# end, SIGKILL included, and a shell needs no GIL to notice. SIGTERM comes first because Python's
-# resource tracker survives it and then frees the shared memory that the engine left behind.
+# end, SIGKILL included, and a shell needs no GIL to notice.
 GUARD = """
 trap '' TERM HUP INT
 read -r _
@@ -74,6 +76,8 @@ class ProcessGroup:
     async def describe_exit(self, name: str = "the engine's process") -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(self._child.wait, 0.5)
+        with contextlib.suppress(OSError):
+            return Path(self.scratch_dir, LAST_WORDS).read_text()
         code = self._child.returncode
         if code is None:
             return f"{name} closed its connection"
@@ -91,7 +95,8 @@ class ProcessGroup:
         self._signal(signal.SIGKILL)
         for member in members:  # One of them may have left the group.
             with contextlib.suppress(psutil.Error):
-                member.kill()
+                if resource_tracker.__name__ not in " ".join(member.cmdline()):
+                    member.kill()
         await _wait_until_gone(members)
         self._child.poll()
         self._clean_up()
@@ -101,11 +106,14 @@ class ProcessGroup:
         shutil.rmtree(self.scratch_dir, ignore_errors=True)
 
     def _members(self) -> list[psutil.Process]:
-        try:
-            child = psutil.Process(self._child.pid)
-            return [] if self.has_exited() else [child, *child.children(recursive=True)]
-        except psutil.NoSuchProcess:
-            return []
+        """The child's descendants, and the ranks that its exit has orphaned."""
+        members = set()
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getpgid(pid) == self._guard.pid != pid:
+                    member = psutil.Process(pid)
+                    members |= {member, *member.children(recursive=True)}
+        return list(members)
 
     def _signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -115,14 +123,5 @@ class ProcessGroup:
 async def _wait_until_gone(processes: Sequence[psutil.Process]) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(GRACE_SECONDS):
-            while any(map(_is_alive, processes)):
+            while any(map(is_alive, processes)):
                 await asyncio.sleep(0.02)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        # A zombie whose other threads are still exiting has not returned its memory yet.
-        is_zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
-        return process.is_running() and not is_zombie
-    except psutil.NoSuchProcess:
-        return False

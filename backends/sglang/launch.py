@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,12 @@ def launch(server_args: Any, main: SchedulerMain) -> Engine:
             raise
         cause = main.reports.read_failure() or f"{type(error).__name__}: {error}"
         raise LoadError(f"SGLang could not load the model: {cause}") from error
+    # Only a balancer reads these load reports, and SGLang leaves the file behind.
+    loads = Path(shm_path_for(engine.port_args.instance_id))
     if get_parallel().num_dp_ranks == 1:
-        # Only a balancer reads these load reports, and SGLang leaves the file behind.
-        Path(shm_path_for(engine.port_args.instance_id)).unlink(missing_ok=True)
+        loads.unlink(missing_ok=True)
+    elif loads.exists():
+        resource_tracker.register(f"/{loads.name}", "shared_memory")
     return engine
 
 

@@ -4,10 +4,8 @@
 import asyncio
 import io
 import itertools
-import logging
 import multiprocessing
 import multiprocessing.connection
-import os
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -27,12 +25,11 @@ from ...common.engine import Engine, EngineInfo, Feature
 from ...common.engine.tensor import Tensor
 from ...common.engine.vision import EncodeRequest, ImageEmbedding, RemoteWrite
 from ...common.errors import EngineError, LoadError
+from ..shared.exits import exit_because
 from ..shared.tensors import dtype_name, from_torch
 from ..shared.versions import installed_version
 from .errors import from_status
 from .server_args import build_server_args
-
-log = logging.getLogger(__name__)
 
 
 async def start(config: ModelConfig) -> Engine:
@@ -48,7 +45,7 @@ async def start(config: ModelConfig) -> Engine:
         # torch's TCP store would listen on every interface.
         rendezvous = f"file://{scratch_dir}/rendezvous"
         inboxes = [f"ipc://{scratch_dir}/{rank}" for rank in range(1, get_parallel().tp_size)]
-        _start_ranks(server_args, inboxes, rendezvous)
+        _start_ranks(server_args, inboxes, rendezvous, scratch_dir)
         return SGLangEncoder(MMEncoder(server_args, dist_init_method=rendezvous), inboxes)
     except (ValueError, RuntimeError, OSError) as error:
         raise LoadError(f"SGLang could not load the encoder: {error}") from error
@@ -113,7 +110,9 @@ class SGLangEncoder(Engine):
             raise EngineError(f"Mooncake's transfer failed with the status {status}")
 
 
-def _start_ranks(server_args: Any, inboxes: Sequence[str], rendezvous: str) -> None:
+def _start_ranks(
+    server_args: Any, inboxes: Sequence[str], rendezvous: str, scratch_dir: str
+) -> None:
     spawn = multiprocessing.get_context("spawn")
     ranks = [
         spawn.Process(target=launch_encoder, args=(server_args, inbox, rendezvous, n), daemon=True)
@@ -122,14 +121,13 @@ def _start_ranks(server_args: Any, inboxes: Sequence[str], rendezvous: str) -> N
     for rank in ranks:
         rank.start()
     if ranks:
-        threading.Thread(target=_exit_with_first, args=(ranks,), daemon=True).start()
+        threading.Thread(target=_exit_with_first, args=(ranks, scratch_dir), daemon=True).start()
 
 
-def _exit_with_first(ranks: Sequence[BaseProcess]) -> None:
+def _exit_with_first(ranks: Sequence[BaseProcess], scratch_dir: str) -> None:
     """Rank 0 may be blocked in a collective with the lost rank, so only a thread can act."""
     multiprocessing.connection.wait([rank.sentinel for rank in ranks])
-    log.error("a rank of SGLang's encoder has exited")
-    os._exit(1)
+    exit_because(scratch_dir, "a rank of SGLang's encoder has exited")
 
 
 def _as_png(image: Tensor) -> bytes:

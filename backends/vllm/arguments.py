@@ -13,6 +13,7 @@ from vllm.config import VllmConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.layers.quantization import QuantizationMethods
+from vllm.platforms import current_platform
 
 from ...common.config.engine_args import did_you_mean, select_engine_args
 from ...common.config.options import convert, read_value
@@ -22,8 +23,7 @@ from ..shared.imposed import impose
 from ..shared.staged_lora import StagedLora
 from ..shared.tokenizer_folder import fitting_tokenizer
 from ..shared.versions import describe_mismatch
-from .environment import needs_rules_processor
-from .generation_rules import RulesProcessor
+from .environment import has_older_runner, needs_rules_processor
 from .pooling import bare_checkpoint, pooler_config
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,9 @@ def build_args(
     if draft := config.settings.draft_model:
         values["speculative_config"] = _with_draft(values.get("speculative_config") or {}, draft)
     if needs_rules_processor(config):
-        values["logits_processors"] = [*values.get("logits_processors", ()), RulesProcessor]
+        module = "older_rules" if has_older_runner() else "generation_rules"
+        processor = f"{__package__}.{module}:RulesProcessor"
+        values["logits_processors"] = [*values.get("logits_processors", ()), processor]
         if values.get("speculative_config"):
             raise LoadError(
                 f"vLLM cannot apply the checkpoint's {', '.join(config.generation_rules.in_force)} "
@@ -102,6 +104,9 @@ def _defaults(config: ModelConfig, adapters: Mapping[str, StagedLora]) -> dict[s
     values |= {name: False for name in AUTOMATIC if getattr(settings, name) is False}
     if settings.cache_type_k:
         values["kv_cache_dtype"] = settings.cache_type_k
+    num_ranks = (settings.tensor_parallel_size or 1) * (settings.pipeline_parallel_size or 1)
+    if num_ranks > 1 and current_platform.is_cpu():
+        values["worker_cls"] = f"{__package__}.cpu_worker.Worker"
     if length := _max_model_len(config):
         values["max_model_len"] = length
     if adapters:

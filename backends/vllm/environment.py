@@ -1,6 +1,7 @@
 """The variables that vLLM's processes inherit. One that the user has set is left alone."""
 
 import os
+from importlib.util import find_spec
 
 from ...common.config.schema import ModelConfig
 from ...common.loopback import LOOPBACK, loopback_variables
@@ -20,17 +21,22 @@ def prepare_environment(config: ModelConfig) -> None:
         variables["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     if not spans_nodes(config):
         variables |= {"VLLM_HOST_IP": LOOPBACK, **loopback_variables()}
-    if needs_rules_processor(config):  # The newer runner's hook has the tokens only on the GPU.
+    if needs_rules_processor(config) and has_older_runner():
         variables["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     for name, value in variables.items():
         os.environ.setdefault(name, value)
 
 
 def needs_rules_processor(config: ModelConfig) -> bool:
-    """A few suppressed tokens go as a bias, which keeps speculation and the newer model runner."""
+    """A few suppressed tokens go as a bias, which keeps speculation."""
     rules = config.generation_rules
     is_bias = rules.in_force == ["suppress_tokens"] and len(rules.suppress_tokens) <= MAX_SUPPRESSED
     return bool(rules.in_force) and not is_bias
+
+
+def has_older_runner() -> bool:
+    """Its logits processors have the tokens at hand. The newer one's must wait for the GPU."""
+    return find_spec("vllm.v1.worker.gpu_model_runner") is not None
 
 
 def spans_nodes(config: ModelConfig) -> bool:

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import msgspec
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 from vllm.config import CacheConfig, DeviceConfig, KVTransferConfig, VllmConfig
@@ -27,18 +28,30 @@ from vllm.tokenizers import get_tokenizer
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend
+from vllm.v1.worker.gpu.sample.logits_processor import interface, loader
 
+from enginebay.backends.shared.generation_rules import RULES_KEY, encode_rules
+from enginebay.backends.shared.nodes import VLLM_MASTER, VLLM_OWN_FRONTS
 from enginebay.backends.shared.staged_lora import StagedLora
-from enginebay.backends.vllm import engine, pooling, prompts, sampling, scoring
+from enginebay.backends.vllm import (
+    cpu_worker,
+    engine,
+    follower,
+    pooling,
+    prompts,
+    sampling,
+    scoring,
+)
 from enginebay.backends.vllm.arguments import build_args, read_user_args
 from enginebay.backends.vllm.environment import spans_nodes
 from enginebay.common.config.resolve import DEFAULTS_VARIABLE, resolve
-from enginebay.common.config.schema import ModelSpec, Pooling
+from enginebay.common.config.schema import GenerationRules, ModelSpec, Pooling
 from enginebay.common.engine import Feature, GenerateRequest, Media, PoolRequest, Sampling
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import InvalidRequest, LoadError, Unsupported
 from tests.checkpoints import MINILM, SMOLLM, SMOLVLM, fetch
 
+NEWER_RULES = "generation_rules:RulesProcessor"
 WEIGHTS = shutil.ignore_patterns("*.safetensors")
 
 
@@ -288,6 +301,40 @@ async def test_scoring_is_whole_on_both_model_runners(start, pads_cached_rows):
     first = await run_once(list(range(40)), SamplingParams())
     scored = await scoring.read_prompt_logprobs(first, start, 0, run_once)
     assert [(one.token_id, one.logprob) for one in scored] == [(i, -i) for i in range(start, 40)]
+
+
+def test_the_newer_runner_applies_generation_rules():
+    """A slot keeps nothing of its last request, and a row reads only up to its own position."""
+    (processor_class,) = loader._load_v2_logitsprocs([f"{engine.__package__}.{NEWER_RULES}"])
+    tokens = torch.tensor([[1, 2, 1, 3], [4, 5, 4, 4], [1, 2, 1, 3]])
+    state = {field.name: None for field in dataclasses.fields(interface.LogitsProcRequestState)}
+    state["all_token_ids"] = SimpleNamespace(gpu=tokens)
+    state["prompt_len"] = SimpleNamespace(np=np.array([2, 3, 2]))
+    processor = processor_class(None, interface.LogitsProcRequestState(**state))
+    rules = GenerationRules(no_repeat_ngram_size=2, begin_suppress_tokens=(0,))
+    encoded = encode_rules(rules, GenerateRequest(token_ids=[1], sampling=Sampling()))
+    for slot in range(3):
+        assert processor.add_request(slot, SamplingParams(extra_args={RULES_KEY: encoded}))
+    assert not processor.add_request(2, SamplingParams())
+    step = {field.name: None for field in dataclasses.fields(interface.LogitsContext)}
+    step |= {"expanded_idx_mapping": torch.tensor([1, 2, 0]), "pos": torch.tensor([2, 2, 2])}
+    logits = processor.apply(torch.zeros(3, 6), interface.LogitsContext(**step))
+    assert [row.nonzero().flatten().tolist() for row in logits] == [[0, 5], [], [2]]
+
+
+def test_the_calls_of_several_ranks_fit_their_signatures():
+    *names, stats = list(inspect.signature(follower.CoreEngineProcManager).parameters)[:8]
+    assert names == [
+        *("local_engine_count", "start_index", "local_start_index", "vllm_config"),
+        *("local_client", "handshake_address", "executor_class"),
+    ]
+    assert stats in ("log_stats", "collect_stats")
+    inspect.signature(follower.MultiprocExecutor).bind("config", monitor_workers=False)
+    args = arguments()
+    inspect.signature(args.create_engine_config).bind("context", headless=True)
+    assert {name: getattr(args, name) for name in VLLM_MASTER} == VLLM_MASTER
+    assert all(hasattr(args, name) for name in VLLM_OWN_FRONTS)
+    assert "determine_available_memory" in vars(cpu_worker.CPUWorker)
 
 
 def test_the_calls_on_a_running_engine_fit_their_signatures():
