@@ -231,9 +231,9 @@ def build_llava(folder):
 
 
 def build_qwen_audio(folder):
-    """Qwen2-Audio, at 16 kHz."""
+    """Qwen2-Audio, at 16 kHz. Its window holds the 750 tokens of the longest clip."""
     config = hf.Qwen2AudioConfig(
-        text_config=DECODER | {"model_type": "qwen2"},
+        text_config=DECODER | {"model_type": "qwen2", "max_position_embeddings": 1024},
         audio_config={"num_mel_bins": 16, "d_model": 16, "encoder_layers": 1}
         | {"encoder_attention_heads": 2, "encoder_ffn_dim": 16, "initializer_range": 0.3},
         audio_token_index=_special("<|AUDIO|>"),

@@ -111,9 +111,8 @@ def _read_settings(spec: ModelSpec, engine: str, weights: bool) -> tuple[ModelCo
     )
     if not spec.may_run_code:
         untrusted.check_settings(config, defaults)
-    return replace(
-        config, options=_with_template_text(config.options, spec.models_dir)
-    ), parsed.rope
+    options = _with_template_text(config.options, spec.models_dir)
+    return replace(config, options=options), parsed.rope
 
 
 def _read_model(path: Path, model_type: str, task: Task | None, engine: str) -> Checkpoint:

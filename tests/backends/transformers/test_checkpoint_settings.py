@@ -152,15 +152,16 @@ async def test_yarn_in_config_json_extends_the_window(load, copy, kernels):
     assert (await ask(engine, prompt)).token_ids == greedy(reference_model(copy), prompt)
 
 
-async def test_values_beyond_float16_are_kept_on_torch(load, tmp_path):
+@both_runtimes
+async def test_values_beyond_float16_are_kept(load, tmp_path, kernels):
     folder = build_text_model(tmp_path, dtype=torch.bfloat16)
     tensors = load_file(tmp_path / "model.safetensors")
     expected = greedy(reference_model(folder), PROMPT)
     tensors["model.layers.0.self_attn.v_proj.weight"] *= 2**20
     tensors["model.layers.0.self_attn.o_proj.weight"] /= 2**20
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    reply = await ask(await load(folder, dtype=None, cpu_kernels="off"), PROMPT, 1)
-    assert reply.token_ids == expected[:1]
+    reply = await ask(await load(folder, dtype=None, cpu_kernels=kernels), PROMPT)
+    assert reply.token_ids == expected
 
 
 @pytest.mark.parametrize(

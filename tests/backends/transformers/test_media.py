@@ -103,32 +103,44 @@ async def test_prefix_cache_tells_images_apart_and_skips_the_encoder(load, tmp_p
     assert (again.token_ids, again.prompt.num_cached_tokens) == (replies[1].token_ids, 32)
 
 
-async def test_text_flows_while_an_image_is_encoded_and_a_cancel_stops_that(load, tmp_path):
+@pytest.fixture
+async def paused(load, tmp_path):
+    """An engine, with a request whose image is held in the first of the tower's two layers."""
     engine = await load(build_llava(tmp_path / "model"))
     first, second = engine.stepper.runner.model.model.vision_tower.encoder.layers
-    began, may_go_on, passed = threading.Event(), threading.Event(), []
+    began, may_go_on = threading.Event(), threading.Event()
 
     def pause(*_):
         began.set()
         may_go_on.wait(60)
 
     first.register_forward_hook(pause)
-    second.register_forward_hook(lambda *_: passed.append(1))
-    image = item("image", pixels(32, 32))
-    asking = asyncio.create_task(ask_about(engine, "<image>?", image))
+    asking = asyncio.create_task(ask_about(engine, "<image>?", item("image", pixels(32, 32))))
     assert await asyncio.to_thread(began.wait, 60)
-    assert len((await asyncio.wait_for(ask(engine, [1, 2], 5), 30)).token_ids) == 5
-    asking.cancel()
-    await asyncio.sleep(0)
+    yield engine, asking, may_go_on.set, second
     may_go_on.set()
     await asyncio.wait([asking])
-    assert not passed
-    assert len((await ask_about(engine, "<image>?", image)).token_ids) == 8
-    assert passed == [1]
 
+
+async def test_text_flows_while_an_image_is_encoded(paused):
+    engine, asking, go_on, second = paused
+    assert len((await asyncio.wait_for(ask(engine, [1, 2], 5), 30)).token_ids) == 5
     second.register_forward_hook(lambda *_: 1 / 0)
+    go_on()
     with pytest.raises(EngineError, match="ZeroDivisionError"):
-        await ask_about(engine, "<image>?", item("image", pixels(32, 32, seed=1)))
+        await asking
+
+
+async def test_a_cancel_stops_an_images_encoding(paused):
+    (engine, asking, go_on, second), passed = paused, []
+    second.register_forward_hook(lambda *_: passed.append(1))
+    asking.cancel()
+    await asyncio.sleep(0)
+    go_on()
+    other = item("image", pixels(32, 32, seed=1))
+    assert len((await ask_about(engine, "<image>?", other)).token_ids) == 8
+    await asyncio.wait([asking])
+    assert passed == [1]
 
 
 async def test_the_sequences_of_a_request_share_its_processed_media(load, tmp_path):

@@ -38,13 +38,15 @@ JOINED = EACH + "{{ '<|' + m.role + '|>' + m.name | default('') }}{{ m.content }
 def fine_tune(tmp_path_factory):
     """SmolLM2 with its base model's end token in every file, and tokens that are not special."""
     folder, source = tmp_path_factory.mktemp("fine-tune"), Path(fetch(SMOLLM, weights=False))
-    for name in ("config.json", "tokenizer_config.json"):
-        settings = json.loads(Path(shutil.copy(source / name, folder)).read_text())
-        settings |= {"eos_token_id": 0} if name == "config.json" else {"eos_token": "<|endoftext|>"}
-        (folder / name).write_text(json.dumps(settings))
     tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(token, special=False) for token in ADDED])
     tokenizer.save(str(folder / "tokenizer.json"))
+    added = {id: each.__getstate__() for id, each in tokenizer.get_added_tokens_decoder().items()}
+    for name, changes in {
+        "config.json": {"eos_token_id": 0},
+        "tokenizer_config.json": {"eos_token": "<|endoftext|>", "added_tokens_decoder": added},
+    }.items():
+        (folder / name).write_text(json.dumps(json.loads((source / name).read_text()) | changes))
     return str(folder)
 
 

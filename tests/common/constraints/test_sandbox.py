@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import json
+from pathlib import Path
 
 import psutil
 import pytest
@@ -8,8 +10,9 @@ from enginebay.common.constraints import Constraint, sandbox
 from enginebay.common.constraints.checks import Check
 from enginebay.common.constraints.turn_request import request_turn
 from enginebay.common.errors import Interrupted, InvalidRequest
-from enginebay.common.limits import Limits
+from enginebay.common.limits import MIB, Limits
 from enginebay.common.parsing import Formats
+from tests.checkpoints import GRANITE, fetch
 from tests.common.constraints.support import vocabulary
 
 pytestmark = pytest.mark.long
@@ -55,3 +58,34 @@ async def test_a_validation_that_would_never_end_fails_alone(grammars):
     await grammars.close()
     with pytest.raises(Interrupted):
         await grammars.compile(regex("b+"))
+
+
+async def peak_of_forks(job):
+    """The most memory that a fork held apart from the worker, and the job's outcome."""
+    task, peak = asyncio.create_task(job), 0
+    while (await asyncio.wait([task], timeout=0.005))[1]:
+        with contextlib.suppress(psutil.Error):
+            forks = [fork for worker in workers() for fork in worker.children()]
+            peak = max([peak, *(fork.memory_full_info().uss for fork in forks)])
+    return peak, task.exception()
+
+
+async def test_the_limit_on_memory_counts_the_heap_that_a_large_vocabulary_left_free():
+    tokenizer, limit = Path(fetch(GRANITE, weights=False), "tokenizer.json"), 96 * MIB
+    box = sandbox.GrammarSandbox(tokenizer.read_text, [0], Limits(max_grammar_memory_bytes=limit))
+    number = {"enum": list(range(30))}
+    unions = [
+        {"anyOf": [{"type": "object", "properties": {f"k{i}{j}": number}} for j in range(3)]}
+        for i in range(16)
+    ]
+    # With `a?`, the count of repetitions would refuse the pattern before the limit did.
+    pattern = {"type": "string", "pattern": f"^{'(a|)' * 30_000}$"}
+    try:
+        for schema in ({"allOf": unions}, pattern):
+            request = request_turn(Formats(), Constraint("json_schema", json.dumps(schema)))
+            peak, refusal = await peak_of_forks(box.compile(request))
+            # The rest is the worker's own pages, which a fork copies as it writes to them.
+            assert 0 < peak // MIB < limit // MIB + 24
+            assert "max_grammar_memory_bytes" in str(refusal)
+    finally:
+        await box.close()

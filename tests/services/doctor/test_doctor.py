@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 
 from enginebay.services.cli.arguments import ENGINE_VARIABLE
 from enginebay.services.cli.doctor import doctor
+from enginebay.services.cli.register import register
 from enginebay.services.doctor import routing
 from enginebay.services.doctor.model_check import ModelCheck
 from enginebay.services.localai.config.model_yaml import read_model_yaml
@@ -120,6 +122,15 @@ def test_it_gives_the_line_without_which_localai_hides_a_use(config, examine, mo
     assert status == 0
     assert (advice or "No problems found") in report
     assert ("No problems found" in report) == (advice is None)
+
+
+@pytest.mark.usefixtures("examine")
+@pytest.mark.parametrize("line", ["use_tokenizer_template: true", "known_usecases: [chat, vision]"])
+def test_register_gives_the_missing_lines_too(config, capsys, line):
+    models = config("name: m\nbackend: enginebay", SMOLVLM).parent
+    with contextlib.suppress(SystemExit):
+        register(models / "backends", models=models, dry_run=True)
+    assert line in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.checkpoints import GRANITE, fetch
+from tests.checkpoints import GRANITE, SMOLVLM, fetch
 from tests.harness import WEATHER, Code, chat, raw, refused, run_server, script
 
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -14,13 +14,14 @@ HELLO = script("Hello")
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     models = tmp_path_factory.mktemp("models")
-    (models / "granite").symlink_to(fetch(GRANITE, weights=False))
+    for name, model in {"granite": GRANITE, "smolvlm": SMOLVLM}.items():
+        (models / name).symlink_to(fetch(model, weights=False))
     with run_server() as server:
 
-        def load(text=""):
-            head = "name: m\nbackend: enginebay\nparameters: {model: granite}\n"
+        def load(text="", model="granite"):
+            head = f"name: m\nbackend: enginebay\nparameters: {{model: {model}}}\n"
             (models / "m.yaml").write_text(head + text)
-            server.load_model("granite", ModelFile=f"{models}/granite", ModelPath=str(models))
+            server.load_model(model, ModelFile=f"{models}/{model}", ModelPath=str(models))
             return server
 
         yield load
@@ -63,3 +64,7 @@ def test_a_text_to_tokenize_is_never_taken_for_a_chat(load):
 
 def test_a_model_for_completions_may_end_at_once(load):
     assert load("known_usecases: [completion]").predict(raw(script(""))).content == " "
+
+
+def test_the_log_gives_the_line_without_which_localai_hides_a_use(load):
+    assert "write `known_usecases: [chat, vision]`" in load(model="smolvlm").log

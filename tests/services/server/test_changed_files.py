@@ -70,23 +70,31 @@ def test_overwritten_weights_end_a_stream(releases, folder):
         assert server.predict(raw(script("Hello"))).message == "Hello"
 
 
+def answer(server):
+    request = raw("Once upon", Tokens=12, IgnoreEOS=True, Logprobs=1)
+    return [entry["id"] for entry in server.predict(request).logprobs]
+
+
+def answer_of(release):
+    prompt = AutoTokenizer.from_pretrained(release).encode("Once upon")
+    return greedy(reference_model(release), prompt)
+
+
 @pytest.mark.long
-def test_the_embedded_engine_answers_from_one_release_or_not_at_all(releases, folder):
+def test_the_embedded_engine_mixes_no_renamed_files_into_a_grammar(releases, folder):
     old, new = releases
-    plain = raw("Once upon", Tokens=12, IgnoreEOS=True, Logprobs=1)
-
-    def is_answer_of(release):
-        prompt = AutoTokenizer.from_pretrained(release).encode(plain.Prompt)
-        answer = [entry["id"] for entry in server.predict(plain).logprobs]
-        return answer == greedy(reference_model(release), prompt)
-
     with run_server("--model", str(folder), engine="transformers") as server:
-        assert is_answer_of(old)
         for name in ("model.safetensors", "tokenizer.json"):
             rename_over(new / name, folder / name)
-        assert is_answer_of(old)
+        assert answer(server) == answer_of(old)
         with refused(Code.UNAVAILABLE, "changed on disk"):
-            server.predict(raw("Once upon", Grammar='root ::= "abc"'))
-        assert is_answer_of(new)
-        shutil.copytree(old, folder, dirs_exist_ok=True)
-        assert is_answer_of(old)
+            server.predict(raw("Once upon", Tokens=9, Grammar='root ::= "abc"'))
+        assert answer(server) == answer_of(new)
+
+
+@pytest.mark.long
+def test_the_embedded_engine_reloads_overwritten_files_whole(releases, folder):
+    with run_server("--model", str(folder), engine="transformers") as server:
+        assert answer(server) == answer_of(releases[0])
+        shutil.copytree(releases[1], folder, dirs_exist_ok=True)
+        assert answer(server) == answer_of(releases[1])
