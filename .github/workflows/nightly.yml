@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [coverage, test-engines, test-packaging, test-slow, check-vllm]
+        target: [coverage, test-engines, test-fleet, test-packaging, test-slow, check-vllm]
     runs-on: ubuntu-latest
     timeout-minutes: 120
     env:
@@ -24,4 +24,7 @@ jobs:
       - uses: ./.github/actions/prepare
         with:
           name: ${{ matrix.target }}
+      - if: matrix.target == 'test-fleet'
+        name: Install Mooncake's library, and fail where the tests would all skip
+        run: sudo apt-get update && sudo apt-get install -y libibverbs1 && unshare -rnm true
       - run: make ${{ matrix.target }}

@@ -2,7 +2,6 @@
 """Starts SGLang's Engine, and turns a failed start into a `LoadError` that has its cause."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,6 @@ from typing import Any
 
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.load_snapshot import shm_path_for
-from sglang.srt.runtime_context import get_parallel
-from sglang.srt.utils import kill_process_tree
 
 from ...common.errors import LoadError
 from .patches import processors
@@ -30,16 +27,12 @@ def launch(server_args: Any, main: SchedulerMain) -> Engine:
         with _keeping_loggers(server_args.log_level), _temporary_files_in(main.config.scratch_dir):
             engine = engine_class(server_args=server_args)
     except Exception as error:
-        kill_process_tree(os.getpid(), include_parent=False)
         if isinstance(error, ImportError):
             raise
         cause = main.reports.read_failure() or f"{type(error).__name__}: {error}"
         raise LoadError(f"SGLang could not load the model: {cause}") from error
-    # Only a balancer reads these load reports, and SGLang leaves the file behind.
-    loads = Path(shm_path_for(engine.port_args.instance_id))
-    if get_parallel().num_dp_ranks == 1:
-        loads.unlink(missing_ok=True)
-    elif loads.exists():
+    # The gauges and a balancer read these load reports, and SGLang leaves the file behind.
+    if (loads := Path(shm_path_for(engine.port_args.instance_id))).exists():
         resource_tracker.register(f"/{loads.name}", "shared_memory")
     return engine
 

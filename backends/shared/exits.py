@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import NoReturn
@@ -24,7 +25,9 @@ def start_tracker_outside() -> None:
     outside the engine's process group, it survives the SIGKILL that ends them."""
     if (group := os.getpgrp()) != os.getpid():
         os.setpgid(0, 0)
+        sys.warnoptions.append("ignore")  # It inherits this, and would call its job a leak.
         resource_tracker.ensure_running()
+        sys.warnoptions.pop()
         os.setpgid(0, group)
 
 

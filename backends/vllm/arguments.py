@@ -60,16 +60,18 @@ def build_args(
 ) -> AsyncEngineArgs:
     hints = _hints(AsyncEngineArgs)
     values = _defaults(config, adapters) | dict(user_args)
+    if config.adapters and values.get("nnodes", 1) > 1:  # Every rank would open node 0's copy.
+        raise LoadError("vLLM takes no LoRA adapter with nnodes; merge it into the model")
     if draft := config.settings.draft_model:
         values["speculative_config"] = _with_draft(values.get("speculative_config") or {}, draft)
     if needs_rules_processor(config):
         module = "older_rules" if has_older_runner() else "generation_rules"
         processor = f"{__package__}.{module}:RulesProcessor"
         values["logits_processors"] = [*values.get("logits_processors", ()), processor]
-        if values.get("speculative_config"):
+        if obstacle := _obstacle_to_rules(values):
             raise LoadError(
                 f"vLLM cannot apply the checkpoint's {', '.join(config.generation_rules.in_force)} "
-                "with speculation; turn that off, or set the option sampling_defaults:false"
+                f"{obstacle}, or set the option sampling_defaults:false"
             )
     impose(values, _required(config, adapters))
     if missing := values.keys() - hints.keys():
@@ -80,6 +82,16 @@ def build_args(
         if isinstance(value := getattr(args, name), dict) and (nested := _dataclass(hints[name])):
             setattr(args, name, nested(**value))
     return args
+
+
+def _obstacle_to_rules(values: Mapping[str, Any]) -> str | None:
+    if values.get("speculative_config"):
+        return "with speculation; turn that off"
+    size = values.get("data_parallel_size", 1)
+    is_spread = values.get("data_parallel_size_local", size) < size
+    if is_spread and values.get("nnodes", 1) == 1 and values.get("data_parallel_backend") != "ray":
+        return "on replicas that `vllm serve` starts; run Enginebay on each node, with nnodes"
+    return None
 
 
 def _check_plugins(config: ModelConfig) -> None:

@@ -11,7 +11,6 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from ...common.config.schema import ModelConfig
 from ...common.errors import LoadError
-from ..shared.staged_lora import stage_loras
 from .arguments import build_args, read_user_args
 from .environment import prepare_environment
 from .logs import FailureLog
@@ -22,15 +21,14 @@ _owners: list[Any] = []
 
 def start_ranks(config: ModelConfig) -> list[int]:
     user_args = read_user_args(config)
-    adapters = stage_loras(config)
     prepare_environment(config)
     failures = FailureLog(config.scratch_dir, user_args.get("log_level"))
-    args = build_args(config, user_args, adapters)
+    args = build_args(config, user_args, {})
     try:
         vllm_config = args.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=True)
         if vllm_config.parallel_config.node_rank_within_dp:
             return _start_workers(vllm_config)
-        return _start_replicas(vllm_config, keeps_stats=not args.disable_log_stats)
+        return _start_replicas(vllm_config)
     except Exception as error:
         cause = failures.cause() or f"{type(error).__name__}: {error}"
         raise LoadError(f"vLLM could not start this node's ranks: {cause}") from error
@@ -42,12 +40,12 @@ def _start_workers(vllm_config: Any) -> list[int]:
     return [worker.proc.pid for worker in executor.workers]
 
 
-def _start_replicas(vllm_config: Any, keeps_stats: bool) -> list[int]:
+def _start_replicas(vllm_config: Any) -> list[int]:
     parallel = vllm_config.parallel_config
     count, first = parallel.data_parallel_size_local, parallel.data_parallel_rank
     front = get_tcp_uri(parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port)
     executor = Executor.get_class(vllm_config)
-    # By position, as releases name the last one differently.
+    keeps_stats = True  # For the first node's gauges. Releases name this parameter differently.
     manager = CoreEngineProcManager(
         count, first, 0, vllm_config, False, front, executor, keeps_stats
     )

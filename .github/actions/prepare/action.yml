@@ -27,3 +27,6 @@ runs:
     - name: Make room for three engines
       shell: bash
       run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+    - name: Allow the namespaces of `make test-fleet`
+      shell: bash
+      run: sudo sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0

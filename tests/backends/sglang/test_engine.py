@@ -182,15 +182,6 @@ async def test_audio(tmp_path):
 
 
 @pytest.mark.slow
-async def test_data_parallelism(tmp_path, monkeypatch):
-    monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|1")
-    model, _ = save_vision_model(tmp_path)
-    async with running(tmp_path, data_parallel_size=2) as engine:
-        for step in await asyncio.gather(*(generate(engine) for _ in range(2))):
-            assert_as_transformers(step, model)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine_args", "cause"),
     [

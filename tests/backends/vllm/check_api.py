@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import logging
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -301,6 +302,24 @@ async def test_scoring_is_whole_on_both_model_runners(start, pads_cached_rows):
     first = await run_once(list(range(40)), SamplingParams())
     scored = await scoring.read_prompt_logprobs(first, start, 0, run_once)
     assert [(one.token_id, one.logprob) for one in scored] == [(i, -i) for i in range(start, 40)]
+
+
+def test_generation_rules_need_every_replica_to_be_ours():
+    def build(**args):
+        config = configure(data_parallel_size=2, data_parallel_size_local=1, **args)
+        config = replace(config, generation_rules=GenerationRules(no_repeat_ngram_size=2))
+        return build_args(config, read_user_args(config), {})
+
+    (path,) = build(nnodes=2).logits_processors
+    assert inspect.isclass(pkgutil.resolve_name(path))
+    with pytest.raises(LoadError, match="no_repeat_ngram_size on replicas that `vllm serve`"):
+        build()
+
+
+def test_an_adapter_is_refused_on_several_nodes():
+    config = replace(configure(nnodes=2), adapters=("any",))
+    with pytest.raises(LoadError, match="no LoRA adapter with nnodes"):
+        build_args(config, read_user_args(config), {})
 
 
 def test_the_newer_runner_applies_generation_rules():
