@@ -84,6 +84,7 @@ def answer_of(release):
 def test_the_embedded_engine_mixes_no_renamed_files_into_a_grammar(releases, folder):
     old, new = releases
     with run_server("--model", str(folder), engine="transformers") as server:
+        assert answer(server) == answer_of(old)
         for name in ("model.safetensors", "tokenizer.json"):
             rename_over(new / name, folder / name)
         assert answer(server) == answer_of(old)
