@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tests.fleet.support import engine_args
 from tests.harness import wait_until
-from tests.services.http.support import check_gauges_follow_the_load, run_http
+from tests.services.http.support import check_gauges_follow_the_load, post, run_http
 from tests.services.router.support import (
     CacheWatcher,
     check_events_follow_the_cache,
@@ -50,7 +50,7 @@ def test_smg_sends_each_prompt_to_the_worker_that_was_warmed_with_it(workers, ll
 
     def route(text):
         before = [server.call("GetMetrics").tokens_generated for server in servers]
-        gateway.client.completions.create(model="m", prompt=text, max_tokens=1)
+        post(gateway, "/v1/completions", model="m", prompt=text, max_tokens=1)
         after = [server.call("GetMetrics").tokens_generated for server in servers]
         return next(
             each
@@ -63,7 +63,7 @@ def test_smg_sends_each_prompt_to_the_worker_that_was_warmed_with_it(workers, ll
     args = "--policy", "cache_aware", "--tokenizer-path", llama
     with run_gateway([server.address for server in servers], *args) as gateway:
         gateway.wait_for_workers(len(servers))
-        wait_until(lambda: gateway.log.count("Learned block_size") == len(servers))
+        wait_until(lambda: gateway.log.count("KV event stream connected") == len(servers))
         texts = early + [warm_one(server) for server in homes[6:]]
         assert [route(text).address for text in texts] == [server.address for server in homes]
 

@@ -17,7 +17,7 @@ from tests.harness import wait_until
 from tests.services.http.support import fetch_text, post, run_http, user
 from tests.services.router.support import run_gateway
 
-GREEDY = {"model": "m", "temperature": 0, "max_tokens": 12}
+GREEDY = {"model": "m", "temperature": 0, "max_tokens": 16}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["x", "y"]}}, "required": ["a"]}
 SCHEMA |= {"additionalProperties": False}
 
@@ -64,20 +64,20 @@ def split(request, llama, tmp_path_factory):
             gateway = run_gateway([], *args, "--decode", f"http://{decode.http_address}")
             gateways.append(stack.enter_context(gateway))
             gateways[-1].wait_for_workers(2)
-        right, control = (SimpleNamespace(http_address=each.address) for each in gateways)
         yield SimpleNamespace(
             engine=request.param,
-            gateway=right,
-            client=gateways[0].client,
-            control=control,
+            gateway=gateways[0],
+            control=gateways[1],
             prefill=prefills[0],
             decode=decode,
         )
 
 
 def texts(server, route, **body):
-    limit = {"max_output_tokens": 16, "max_tokens": None} if route == "responses" else {}
-    reply = post(server, f"/v1/{route}", **GREEDY | limit | body)
+    body = GREEDY | body
+    if route == "responses":
+        body["max_output_tokens"] = body.pop("max_tokens")
+    reply = post(server, f"/v1/{route}", **body)
     if "choices" in reply:
         return [each.get("text") or each["message"]["content"] for each in reply["choices"]]
     return [part["text"] for part in reply.get("content") or reply["output"][0]["content"]]
@@ -113,15 +113,24 @@ def test_batches_penalties_and_grammars_hold(split, unsplit, route, body):
 def test_a_stream_keeps_to_its_schema(split):
     format = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
     fields = GREEDY | {"max_tokens": 99, "stream": True, "response_format": format}
-    chunks = split.client.chat.completions.create(messages=user(story("JSON")), **fields)
+    chunks = split.gateway.client.chat.completions.create(messages=user(story("JSON")), **fields)
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert json.loads(text) in ({"a": "x"}, {"a": "y"})
+
+
+def test_logprobs_cross_with_the_first_token(split, unsplit):
+    def logprobs(server):
+        body = GREEDY | {"messages": user(story("odds")), "logprobs": True, "top_logprobs": 2}
+        entries = post(server, "/v1/chat/completions", **body)["choices"][0]["logprobs"]["content"]
+        return [each["logprob"] for entry in entries for each in (entry, *entry["top_logprobs"])]
+
+    assert logprobs(split.gateway) == pytest.approx(logprobs(unsplit), abs=1e-3)
 
 
 def test_a_cancel_frees_both_halves(split):
     fields = GREEDY | {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}
     before = split.decode.call("GetMetrics").tokens_generated
-    with split.client.completions.create(prompt=story("leaving"), **fields) as stream:
+    with split.gateway.client.chat.completions.create(messages=user("Bye"), **fields) as stream:
         next(stream)
     wait_until(lambda: split.decode.state() == split.prefill.state() == "READY")
     assert split.decode.call("GetMetrics").tokens_generated - before < 1500
@@ -135,5 +144,13 @@ def test_wrong_fields_are_refused_and_harm_no_other_request(split, unsplit):
     for fields, word in cases if split.engine == "vllm" else [({}, "bootstrap_"), cases[1]]:
         status, text = fetch_text(split.decode, "/v1/completions", body | fields)
         assert (status, word in text) == (400, True), text
+    # A prefill that has gone.
+    host, port = free_address().split(":")
+    gone = {"bootstrap_host": host, "bootstrap_port": int(port), "bootstrap_room": 2}
+    if split.engine == "vllm":
+        offer = post(split.prefill, "/v1/completions", **body | {"max_tokens": 1})
+        elsewhere = {"remote_engine_id": "gone", "remote_port": int(port)}
+        gone = {"kv_transfer_params": offer["kv_transfer_params"] | elsewhere}
+    assert fetch_text(split.decode, "/v1/completions", body | gone)[0] == 500
     assert texts(split.gateway, "completions", **body) == texts(unsplit, "completions", **body)
     assert "restarted" not in split.decode.log + split.prefill.log

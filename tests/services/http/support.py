@@ -56,7 +56,7 @@ def fetch_text(server, path, body=None, headers=AUTH):
 
 
 def post(server, path, **body):
-    status, text = fetch_text(server, path, body)
+    status, text = fetch_text(server, path, body, AUTH | {"content-type": "application/json"})
     assert status == 200, text
     return json.loads(text)
 

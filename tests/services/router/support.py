@@ -52,7 +52,7 @@ async def serve_here(spec, add, service):
 
 class Gateway:
     def __init__(self, address, log_path):
-        self.address = address
+        self.address = self.http_address = address
         self._log_path = log_path
         self.client = openai.OpenAI(
             base_url=f"http://{address}/v1",
