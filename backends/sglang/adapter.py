@@ -191,6 +191,8 @@ class SGLangEngine(Engine):
 
     def _bootstrap_fields(self, request: GenerateRequest) -> dict[str, Any]:
         if isinstance(at := request.disaggregation, Bootstrap):
+            if request.sampling.prompt_logprobs is not None:
+                raise Unsupported("SGLang's decode gets no prompt logprobs; ask an unsplit worker")
             return {"bootstrap_host": at.host, "bootstrap_port": at.port, "bootstrap_room": at.room}
         if Feature.BOOTSTRAP in self.info.features:
             raise InvalidRequest(

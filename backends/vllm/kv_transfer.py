@@ -63,7 +63,8 @@ class KvConnector:
         if params.pop(PROMPT_KEY, None) not in (None, _digest(request)):
             log.warning("the prefill read another prompt, so the decode reads its own again")
             return None
-        return params
+        is_scored = request.sampling.prompt_logprobs is not None  # A cache holds no logits.
+        return None if is_scored and params.get("do_remote_prefill") else params
 
 
 def sign(params: dict[str, Any] | None, request: GenerateRequest) -> dict[str, Any] | None:

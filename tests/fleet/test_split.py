@@ -9,6 +9,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import openai
 import pytest
 
 from enginebay.services.localai.client import free_address
@@ -125,6 +126,19 @@ def test_logprobs_cross_with_the_first_token(split, unsplit):
         return [each["logprob"] for entry in entries for each in (entry, *entry["top_logprobs"])]
 
     assert logprobs(split.gateway) == pytest.approx(logprobs(unsplit), abs=1e-3)
+
+
+def test_a_prompt_is_scored_rightly_or_not_at_all(split, unsplit):
+    body = GREEDY | {"prompt": story("scores"), "echo": True, "logprobs": 1}
+    if split.engine == "sglang":
+        with pytest.raises(openai.BadRequestError, match="prompt logprobs"):
+            split.gateway.client.post("/completions", body=body, cast_to=object)
+        return
+    ours, expected = (
+        post(server, "/v1/completions", **body)["choices"][0]["logprobs"]["token_logprobs"][1:]
+        for server in (split.gateway, unsplit)
+    )
+    assert ours == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_cancel_frees_both_halves(split):
