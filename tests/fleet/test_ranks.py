@@ -86,7 +86,9 @@ def nodes(request, llama):
 
 def find_ranks(nodes):
     processes = [process for node in nodes for process in node.descendants()]
-    return [process for process in processes if RANK_TITLE.match(" ".join(process.cmdline()))]
+    ranks = [process for process in processes if RANK_TITLE.match(" ".join(process.cmdline()))]
+    # A replica of vLLM may keep its model in a worker below it.
+    return [rank for rank in ranks if not set(rank.children()) & set(ranks)]
 
 
 class TestLayout:
