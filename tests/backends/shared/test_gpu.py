@@ -82,7 +82,7 @@ async def test_a_load_that_ends_on_the_cpu_says_why(
     async def start(config):
         return SimpleNamespace(info=SimpleNamespace(device="cpu"))
 
-    monkeypatch.setattr(backends, "_import_and_start", start)
+    monkeypatch.setattr(backends, "_start", start)
     config = SimpleNamespace(engine="transformers", engine_args=engine_args, settings=Settings())
     await backends.start_engine(config)
     assert caplog.text.count("running on the CPU, as torch") == num_warnings
