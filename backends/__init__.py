@@ -16,6 +16,10 @@ from .shared.versions import describe_mismatch
 
 log = logging.getLogger(__name__)
 
+# numpy's BLAS threads would spin for a tenth of a second at import, though they never get work.
+# The front process imports this module before numpy too.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+
 ENGINES = tuple(ENGINE_TABLE)
 SCRIPTED = "scripted"
 WITH_RANKS = ("vllm", "sglang")

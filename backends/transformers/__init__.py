@@ -7,5 +7,3 @@ import os
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "1")
-# numpy's BLAS threads would spin for a tenth of a second at import, though they never get work.
-os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
