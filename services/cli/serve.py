@@ -65,7 +65,7 @@ def serve(
         typer.Option(
             "--trust-remote-callers",
             envvar=TRUST_VARIABLE,
-            help="Let a LoadModel from another machine run code, with no token.",
+            help="Let a LoadModel from another machine run code and read files, with no token.",
         ),
     ] = False,
     cors_origin: Annotated[
