@@ -21,6 +21,7 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 from vllm.config import CacheConfig, DeviceConfig, KVTransferConfig, VllmConfig
+from vllm.distributed import kv_events
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, PoolingRequestOutput, RequestOutput
 from vllm.renderers import renderer_from_config
@@ -28,9 +29,12 @@ from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import get_tokenizer
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.metrics.loggers import PerEngineStatLoggerAdapter
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend
 from vllm.v1.worker.gpu.sample.logits_processor import interface, loader
 
+from enginebay.backends.shared.cache_events import CacheEventReader
 from enginebay.backends.shared.generation_rules import RULES_KEY, encode_rules
 from enginebay.backends.shared.nodes import VLLM_MASTER, VLLM_OWN_FRONTS
 from enginebay.backends.shared.staged_lora import StagedLora
@@ -45,9 +49,11 @@ from enginebay.backends.vllm import (
 )
 from enginebay.backends.vllm.arguments import build_args, read_user_args
 from enginebay.backends.vllm.environment import spans_nodes
+from enginebay.backends.vllm.usage import UsageMeter
 from enginebay.common.config.resolve import DEFAULTS_VARIABLE, resolve
 from enginebay.common.config.schema import GenerationRules, ModelSpec, Pooling
 from enginebay.common.engine import Feature, GenerateRequest, Media, PoolRequest, Sampling
+from enginebay.common.engine.reports import BlocksRemoved, BlocksStored, CacheCleared, Usage
 from enginebay.common.engine.tensor import Tensor
 from enginebay.common.errors import InvalidRequest, LoadError, Unsupported
 from tests.checkpoints import MINILM, SMOLLM, SMOLVLM, fetch
@@ -356,9 +362,38 @@ def test_the_calls_of_several_ranks_fit_their_signatures():
     assert "determine_available_memory" in vars(cpu_worker.CPUWorker)
 
 
+def test_usage_is_read_from_each_ranks_statistics():
+    meter = UsageMeter()
+    loggers = PerEngineStatLoggerAdapter(None, [0, 1], meter.add_rank)
+    for rank, (running, used) in enumerate([(1, 0.25), (2, 0.75)]):
+        stats = SchedulerStats(num_running_reqs=running, kv_cache_usage=used)
+        loggers.record(stats, None, engine_idx=rank)
+    assert meter.read(SimpleNamespace(num_gpu_blocks=8, block_size=16)) == Usage(3, 8, 16, 0.5)
+
+
+def test_the_cache_events_of_a_second_rank_are_read(tmp_path):
+    endpoint = f"ipc://{tmp_path}/inproc-kv"
+    settings = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
+    config = arguments(kv_events_config=settings).kv_events_config
+    events = [
+        kv_events.BlockStored([b"a", b"b"], None, [1, 2, 3, 4], 2, None, "GPU", None),
+        kv_events.BlockRemoved([b"b"], "GPU"),
+        kv_events.AllBlocksCleared(),
+    ]
+    publisher = kv_events.EventPublisherFactory.create(config, 1)
+    reader = CacheEventReader(endpoint, 2, None)
+    while not (read := reader.take()):  # What is sent before the reader has joined is lost.
+        publisher.publish(kv_events.KVEventBatch(0.0, events))
+        os.sched_yield()
+    publisher.shutdown()
+    first, second = read[0].hashes
+    stored = BlocksStored(None, [first, second], [1, 2, 3, 4])
+    assert read[:3] == [stored, BlocksRemoved([second]), CacheCleared()]
+
+
 def test_the_calls_on_a_running_engine_fit_their_signatures():
     calls = {
-        AsyncLLM.from_engine_args: (["args"], {"usage_context": engine.UsageContext}),
+        AsyncLLM.from_engine_args: (["args"], {"usage_context": None, "stat_loggers": None}),
         AsyncLLM.generate: (["self", "prompt", "params", "id"], {"lora_request": None}),
         AsyncLLM.encode: (["self", "prompt", "params", "id"], {"lora_request": None}),
         AsyncLLM.add_lora: (["self", "lora"], {}),
@@ -372,6 +407,7 @@ def test_the_calls_on_a_running_engine_fit_their_signatures():
     assert not inspect.iscoroutinefunction(AsyncLLM.get_tokenizer)
     assert isinstance(AsyncLLM.errored, property)
     assert {"output_handler", "log_stats", "renderer"} <= set(AsyncLLM.__init__.__code__.co_names)
+    assert "kv_transfer_params" in inspect.signature(RequestOutput).parameters
     assert "error" in inspect.signature(PoolingRequestOutput).parameters
     assert "kv_cache_memory_bytes" in {field.name for field in dataclasses.fields(CacheConfig)}
 
