@@ -94,6 +94,7 @@ ENGINE_TABLE = {
             *(Feature.TYPICAL_P, Feature.REPETITION_WINDOW, Feature.INPUT_EMBEDDINGS),
             *(Feature.VIDEO, Feature.AUDIO, Feature.ENCODE_IMAGES, Feature.MOONCAKE),
             *(Feature.EMBED, Feature.EMBED_TOKENS, Feature.RERANK, Feature.CLASSIFY_TOKENS),
+            *(Feature.KV_TRANSFER, Feature.BOOTSTRAP, Feature.CACHE_EVENTS),
         ),
         lacks_rules=(
             *FORCED_TOKENS,
