@@ -5,14 +5,15 @@ import gc
 
 from .limits import MIB
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
-def map_large_blocks() -> None:
+def keep_little_spare() -> None:
     """By default, each thread that has freed a large body keeps tens of megabytes for the next."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 2 * MIB)
         mallopt(M_TRIM_THRESHOLD, 4 * MIB)
+        mallopt(M_ARENA_MAX, 2)  # Or each reload leaves its spare memory in one more arena.
 
 
 def return_freed_memory() -> None:

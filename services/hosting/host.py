@@ -41,7 +41,7 @@ class Delegate(Protocol):
 class ModelHost:
     def __init__(self, engine: str, reporting: Reporting) -> None:
         asyncio.get_running_loop().set_default_executor(LaneExecutor())
-        allocator.map_large_blocks()
+        allocator.keep_little_spare()
         self.engine = engine
         self._reporting = reporting
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
