@@ -7,6 +7,7 @@ from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import tokenizers
+from tokenizers.models import BPE
 
 from ..config.schema import ModelConfig
 from ..engine.context import prompt_too_long
@@ -47,6 +48,9 @@ class Tokenizer:
         self.framing_ids = info.framing_ids
         self.special_ids = frozenset(info.added_tokens[token] for token in info.control_tokens)
         self._backend = backend
+        if backend and isinstance(model := backend.model, BPE):
+            # Each thread's cache of words would outlive the tokenizer, by 4 MB at every reload.
+            model._resize_cache(0)  # pyright: ignore[reportPrivateUsage]
         self._load_hf = cache(load_hf)
         self._loading = threading.Lock()
         self._anchor = self._encode("a", False)
