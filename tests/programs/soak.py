@@ -44,7 +44,7 @@ SLACK = {"descriptors": 3}
 MAX_STORM_GROWTH_BYTES = 60e6
 # The real engine gets a cache of just one context, so it preempts often and a lost block shows.
 CONTEXT = 1024
-KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
+KV_BYTES_PER_TOKEN = 30 * 3 * (2 * 64 + 2) * 4  # Each head has a key, a value and their scales.
 BAD_REQUESTS = (
     raw("Hi", LogitBias='{"9999999": 1}'),
     raw("Hi", Grammar="root ::= ("),
