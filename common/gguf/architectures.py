@@ -177,7 +177,8 @@ def _gemma_embedding(m: Metadata) -> Config:
 
 
 def _gemma4(m: Metadata) -> Config:
-    config = parts.transformer(m, "gemma4_text") | parts.sliding(m, 6, 512) | _gemma4_attention(m)
+    config = parts.transformer(m, "gemma4_text") | parts.sliding(m, 6, 512)
+    config |= _gemma4_attention(m, config["layer_types"])
     experts, widths = parts.experts(m, "num_experts"), m.per_layer("feed_forward_length")
     shared = m.count("attention.shared_kv_layers", 0)
     m.require(shared < m.num_layers, "attention.shared_kv_layers")
@@ -197,12 +198,9 @@ def _gemma4(m: Metadata) -> Config:
     }
 
 
-def _gemma4_attention(m: Metadata) -> Config:
+def _gemma4_attention(m: Metadata, kinds: list[str]) -> Config:
     """The layers that attend fully have wider heads, of which RoPE turns only a part."""
-    kinds, kv_heads = (
-        parts.sliding(m, 6, 512)["layer_types"],
-        m.per_layer("attention.head_count_kv"),
-    )
+    kv_heads = m.per_layer("attention.head_count_kv")
     heads = m.count("attention.head_count")
     m.require(all(n and heads % n == 0 for n in kv_heads), "attention.head_count_kv")
     m.serve_if(kinds[0] == SLIDING and kinds[-1] == FULL, "attention.sliding_window_pattern")
