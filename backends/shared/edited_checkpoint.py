@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -35,9 +36,14 @@ def stage_checkpoint(config: ModelConfig) -> ModelConfig:
         shards = weight_files(source) if is_index else []
         links |= {path.name: path for path in shards if path.parent == source}
         links[USUAL_NAMES[is_index]] = source / named
-    folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=config.scratch_dir or None))
-    for name, path in links.items():
-        (folder / name).symlink_to(path)
+    folder = folder_of_links(config, links)
     (folder / "config.json").write_text(json.dumps(hf_config))
     staged = replace(checkpoint, path=str(folder), hf_config=hf_config, is_config_edited=False)
     return replace(config, checkpoint=staged)
+
+
+def folder_of_links(config: ModelConfig, links: Mapping[str, Path]) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=config.scratch_dir or None))
+    for name, path in links.items():
+        (folder / name).symlink_to(path)
+    return folder

@@ -33,8 +33,7 @@ def answer_ids(config: ModelConfig) -> list[int]:
     answers = config.checkpoint.pooling.answers
     if not any(isinstance(answer, str) for answer in answers):
         return list(map(int, answers))
-    trust = config.settings.trust_remote_code
-    tokenizer = Tokenizer.load(config.tokenizer_path, trust_remote_code=trust)
+    tokenizer = Tokenizer.for_model(config)
     found = (tokenizer.backend.token_to_id(str(answer)) for answer in answers)
     if len(ids := [id for id in found if id is not None]) < len(answers):
         raise LoadError(

@@ -8,13 +8,13 @@ import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
+from ...common.config.schema import Natural
 from ...common.engine import GenerateRequest
 from ...common.engine.disaggregation import KvTransfer
 from ...common.errors import InvalidRequest
 
 log = logging.getLogger(__name__)
 
-Natural = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, le=1024)]
 
 OFFER = {"do_remote_decode": True, "do_remote_prefill": False}

@@ -1,7 +1,6 @@
 # pyright: reportMissingImports=false
 """Embedding, reranking and token classification, as vLLM's pooling tasks."""
 
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from vllm.pooling_params import PoolingParams
 from ...common.config.schema import Checkpoint, ModelConfig, Pooling
 from ...common.engine import Feature, PoolRequest
 from ...common.errors import LoadError
+from ..shared.edited_checkpoint import folder_of_links
 from ..shared.pooling import REDUCERS, normalized
 
 POOLING_TYPES = {"mean": "MEAN", "cls": "CLS", "last": "LAST"}
@@ -29,11 +29,8 @@ def bare_checkpoint(config: ModelConfig) -> str:
     names = {file.name for file in (*path.glob("modules.json"), *path.glob("sentence_*.json"))}
     if not names:
         return str(path)
-    folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=config.scratch_dir or None))
-    for file in path.iterdir():
-        if file.name not in names:
-            (folder / file.name).symlink_to(file)
-    return str(folder)
+    links = {file.name: file for file in path.iterdir() if file.name not in names}
+    return str(folder_of_links(config, links))
 
 
 def pooler_config(config: ModelConfig) -> dict[str, Any]:

@@ -9,17 +9,16 @@ from vllm.inputs import embeds_input, tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ...common.engine import Feature, GenerateRequest, Media
+from ...common.engine.requests import MEDIA_FEATURES
 from ...common.errors import InvalidRequest
 from ..shared.tensors import to_torch
-
-MODALITIES = {"image": Feature.IMAGE, "video": Feature.VIDEO, "audio": Feature.AUDIO}
 
 
 def input_features(llm: AsyncLLM) -> set[Feature]:
     features = {Feature.INPUT_EMBEDDINGS} if llm.model_config.enable_prompt_embeds else set()
     if (processor := llm.renderer.mm_processor) is not None:
         limits = processor.info.allowed_mm_limits
-        features |= {feature for name, feature in MODALITIES.items() if limits.get(name)}
+        features |= {feature for name, feature in MEDIA_FEATURES.items() if limits.get(name)}
     return features
 
 

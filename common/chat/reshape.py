@@ -7,11 +7,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ..parsing.formats.syntax import MISTRAL_ID
 from ..parsing.writing import write_calls
 from .messages import MediaSlot, Message, PastCall, decode_arguments
 from .traits import TemplateTraits
 
-MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 KIMI_ID = re.compile(r"functions\..+:\d+")
 INSTRUCTION_ROLES = ("system", "developer")
 BLANK_QUESTION = Message("user", " ")  # Some templates refuse a message that is wholly empty.

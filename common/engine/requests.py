@@ -10,6 +10,7 @@ from .sampling import Sampling
 from .tensor import Tensor
 
 Modality = Literal["image", "video", "audio"]
+MEDIA_FEATURES = {"image": Feature.IMAGE, "video": Feature.VIDEO, "audio": Feature.AUDIO}
 
 
 class Media(Struct, frozen=True):

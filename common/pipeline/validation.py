@@ -9,6 +9,7 @@ import numpy as np
 from ..config.schema import ModelConfig
 from ..engine import EngineInfo, Feature, Modality, Sampling
 from ..engine.disaggregation import KvTransfer
+from ..engine.requests import MEDIA_FEATURES
 from ..engine.tensor import Tensor
 from ..errors import InvalidRequest, Unsupported
 from .request import Request
@@ -30,7 +31,6 @@ RANGES = {
     "logprobs": (0, math.inf),
     "prompt_logprobs": (0, math.inf),
 }
-MEDIA_FEATURES = {"image": Feature.IMAGE, "video": Feature.VIDEO, "audio": Feature.AUDIO}
 HINTS = {
     Feature.INPUT_EMBEDDINGS: "load the model with enable_prompt_embeds: true",
     Feature.GENERATE: "load a generative model, or set the option task:generate",

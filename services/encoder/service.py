@@ -8,7 +8,6 @@ import asyncio
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
 import grpc
@@ -18,7 +17,7 @@ from ...common.config.destinations import Allowlist, IPAddress, read_ip
 from ...common.engine import Feature, PromptInfo
 from ...common.engine.vision import RemoteWrite
 from ...common.errors import EnginebayError, Interrupted, InvalidRequest
-from ..grpc.rpc import add_service
+from ..grpc.rpc import add_service, peer_host
 from ..hosting.host import ModelHost
 from .exchange import Exchange, Messages
 from .frames import Frames, Part, embedding_frames, error_frames
@@ -159,5 +158,4 @@ def _check_ranks(count: int, what: str) -> None:
 
 
 def _caller(context: Any) -> IPAddress | None:
-    # "ipv4:10.0.0.5:51234" or "ipv6:%5B::1%5D:51234"
-    return read_ip(unquote(context.peer()).partition(":")[2].rpartition(":")[0])
+    return read_ip(peer_host(context))

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
@@ -48,6 +49,11 @@ def add_service(
         [grpc.method_handlers_generic_handler(service.full_name, handlers)]
     )
     return service.full_name
+
+
+def peer_host(context: Any) -> str:
+    """gRPC writes a peer as `ipv4:127.0.0.1:PORT` or `ipv6:%5B::1%5D:PORT`."""
+    return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 class Stub:

@@ -42,6 +42,7 @@ class Tagged:
 
 
 CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
+MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 @dataclass(frozen=True, slots=True)

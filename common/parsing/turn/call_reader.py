@@ -11,6 +11,7 @@ from ..arguments.spelling import SELF_CLOSED, Fields, SpellingMatcher
 from ..arguments.tagged import TaggedReader
 from ..arguments.tools import ArgumentWriter, Tools, decode_object
 from ..formats.syntax import (
+    MISTRAL_ID,
     CallSyntax,
     Elements,
     Envelope,
@@ -24,7 +25,6 @@ from ..stream.sink import EventSink
 
 _KIMI_HEADER = re.compile(r"(?:functions\.)?(.+?)(?::\d+)?")
 _KIMI_COUNTER = re.compile(r"(?:functions?|(?:tool_?)?call)?[.:_-]?\d*")
-_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -116,7 +116,7 @@ class CallReader:
             return None
         if "header" in head and (parts := _KIMI_HEADER.fullmatch(head["header"])):
             return head | {"name": parts[1], "id": head["header"]}
-        if not _MISTRAL_ID.fullmatch(head.get("id", "")):
+        if not MISTRAL_ID.fullmatch(head.get("id", "")):
             head.pop("id", None)
         # "Write <tool_call> and </tool_call>" is prose, not a call to `and`.
         closed_by_name = spelling == "{name}" or spelling == "{name}\n"
@@ -178,7 +178,7 @@ class CallReader:
                 raise Broken  # an answer in JSON that happens to have a name
             else:
                 value = yield from self._decoded()
-                if key == "id" and isinstance(value, str) and _MISTRAL_ID.fullmatch(value):
+                if key == "id" and isinstance(value, str) and MISTRAL_ID.fullmatch(value):
                     call_id = value
             if (yield from self._expect(",", "}")) == "}":
                 break

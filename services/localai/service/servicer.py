@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
 
 import grpc
 import psutil
@@ -17,7 +16,7 @@ from ....common.errors import Forbidden, LoadError, NotServed, WrongModel
 from ....common.loopback import is_loopback
 from ....common.pipeline.request import Request
 from ...grpc.relay import Forward
-from ...grpc.rpc import add_service
+from ...grpc.rpc import add_service, peer_host
 from ...hosting.config import ServerConfig
 from ...hosting.host import ModelHost
 from .. import backend_pb2 as pb
@@ -167,7 +166,8 @@ class BackendServicer:
 
     async def _load(self, options: pb.ModelOptions, context: Any) -> None:
         host, config = self._host, self._config
-        may_run_code = bool(config.token or config.trusts_remote_callers or _is_local(context))
+        is_local = is_loopback(peer_host(context))
+        may_run_code = bool(config.token or config.trusts_remote_callers or is_local)
         definitions = await asyncio.to_thread(find_definitions, options.ModelPath, options.Model)
         try:
             await asyncio.to_thread(
@@ -212,12 +212,6 @@ class BackendServicer:
                 "a router worker or encoder without a token keeps the model that it started "
                 "with; restart it, or set LOCALAI_GRPC_AUTH_TOKEN"
             )
-
-
-def _is_local(context: Any) -> bool:
-    """gRPC writes a peer as `ipv4:127.0.0.1:PORT` or `ipv6:%5B::1%5D:PORT`."""
-    host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
-    return is_loopback(host.strip("[]"))
 
 
 async def _generate(

@@ -68,8 +68,7 @@ def _read_start(config: ModelConfig, arguments: Arguments, defaults: Any) -> Dec
         )
     if (token := arguments.forced_bos_token) is None:
         return DecoderStart(token_id, given.get("forced_bos_token_id"))
-    trust = config.settings.trust_remote_code
-    known = Tokenizer.load(config.tokenizer_path, trust_remote_code=trust).added_tokens
+    known = Tokenizer.for_model(config).added_tokens
     if token not in known:
         raise LoadError(
             f"forced_bos_token is {token!r}, which is not a special token of {config.name}; "
